@@ -1,0 +1,38 @@
+"""Regression adjustment of accepted draws (Beaumont, Zhang and Balding, 2002).
+
+With point = m(gap) + s(gap) * noise among the accepted runs, each is moved to
+m(0) + s(0) * noise, where it would lie had its summaries matched the data exactly.
+"""
+
+import numpy as np
+
+from pymc_scientist.numerics.ridge import Ridge, with_products
+from pymc_scientist.numerics.scaling import squash
+from pymc_scientist.numerics.weights import effective_size
+
+
+def adjust(points: np.ndarray, gaps: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Adjust points (n, d), whose summaries differ from the observed ones by gaps (n, k)."""
+    weights = weights / weights.sum()
+    centre = weights @ gaps
+    spread = np.sqrt(weights @ (gaps - centre) ** 2)
+    varies = spread > 1e-9 * abs(gaps).max(0)
+    if not varies.any() or effective_size(weights) < 10:
+        return points
+    # The last row stands for the observed data.
+    rows = (np.vstack([gaps, 0 * centre]) - centre)[:, varies] / spread[varies]
+    linear = Ridge.fit(rows[:-1], points, weights)
+    fitted, leverage = linear(rows), linear.leverage
+    if abs(rows[-1]).max() < 3:  # a parabola cannot be trusted outside the accepted runs
+        # Scaling up the linear terms leaves the penalty to the curved ones.
+        features = with_products(rows)
+        features[:, : rows.shape[1]] *= 30
+        curved = Ridge.fit(features[:-1], points, weights)
+        fitted, leverage = curved(features), curved.leverage
+    residuals = (points - fitted[:-1]) / np.sqrt(1 - leverage)
+
+    squares = residuals**2
+    log_squares = np.log(squares + 0.05 * (weights @ squares) + 1e-300)
+    bounded = squash(rows, knee=2.0)
+    log_variance = Ridge.fit(bounded[:-1], log_squares, weights)(bounded)
+    return fitted[-1] + residuals * np.exp((log_variance[-1] - log_variance[:-1]) / 2)

@@ -1,0 +1,111 @@
+"""A few informative summaries of a long output, learned by regression.
+
+The posterior mean is the best summary under quadratic loss (Fearnhead and Prangle, 2012), so
+the summaries are ridge predictions of the parameters. A parameter whose mean the data hardly
+move, as in a symmetric posterior, is also predicted in its second moments.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_scientist.numerics.ridge import Ridge, with_products
+from pymc_scientist.numerics.scaling import robust_scale, squash
+
+_ROWS = 10_000
+_COLUMNS = 150
+_QUANTILES = 25
+
+
+def is_long(summaries: int, dimensions: int) -> bool:
+    """Whether an output has so many more values than parameters that it should be reduced."""
+    return summaries > max(6, 2 * dimensions + 2)
+
+
+@dataclass
+class Reduction:
+    """A map from outputs (n, k) to summaries (n, r)."""
+
+    centre: np.ndarray
+    scale: np.ndarray
+    axes: np.ndarray
+    quantile_centre: np.ndarray
+    quantile_scale: np.ndarray
+    coefficients: np.ndarray
+    intercept: np.ndarray
+
+    @classmethod
+    def fit(cls, outputs: np.ndarray, points: np.ndarray) -> tuple["Reduction", np.ndarray]:
+        """Learn from outputs (n, k) at points (n, d).
+
+        Also returns the summaries of those outputs, each made without its own row, so that they
+        are no closer to the parameters than those of new data.
+        """
+        known, quantiles = outputs[:_ROWS], _quantiles(outputs[:_ROWS])
+        centre, scale = np.median(known, axis=0), robust_scale(known)
+        axes = np.empty((0, 0))
+        if outputs.shape[1] > _COLUMNS:
+            standard = squash((known[:1000] - centre) / scale)
+            _, values, directions = np.linalg.svd(standard, full_matrices=False)
+            axes = directions[:_COLUMNS].T * np.sqrt(len(standard)) / values[:_COLUMNS].mean()
+        empty = np.empty(0)
+        self = cls(
+            centre, scale, axes, np.median(quantiles, axis=0), robust_scale(quantiles), empty, empty
+        )
+        groups = self._groups(known)
+        points = points[:_ROWS]
+        targets = squash((points - np.median(points, axis=0)) / robust_scale(points))
+        coefficients, intercept, held_out, explained = _best_fit(groups, targets)
+        if (vague := np.flatnonzero(explained < 0.3)[:12]).size:
+            moments = with_products(targets[:, vague])[:, len(vague) :]
+            more = _best_fit(groups, moments)
+            best = np.argsort(-more[3])[: len(vague)]
+            coefficients, intercept, held_out, explained = (
+                np.concatenate([old, new[..., best]], axis=-1)
+                for old, new in zip(
+                    (coefficients, intercept, held_out, explained), more, strict=True
+                )
+            )
+        keep = explained >= min(0.01 + 4 / len(known), explained.max())
+        self.coefficients, self.intercept = coefficients[:, keep], intercept[keep]
+        return self, np.vstack([held_out[:, keep], self(outputs[_ROWS:])])
+
+    def _groups(self, outputs: np.ndarray) -> list[np.ndarray]:
+        """Features: the values, their squares, and their order statistics."""
+        standard = squash((outputs - self.centre) / self.scale)
+        if self.axes.size:
+            standard = standard @ self.axes
+        quantiles = squash((_quantiles(outputs) - self.quantile_centre) / self.quantile_scale)
+        products = with_products(standard)[:, standard.shape[1] :] / 2
+        return [standard, products, quantiles]
+
+    def __call__(self, outputs: np.ndarray) -> np.ndarray:
+        parts = np.array_split(outputs, 1 + len(outputs) // _ROWS)
+        return self.intercept + np.vstack(
+            [np.hstack(self._groups(part)) @ self.coefficients for part in parts]
+        )
+
+
+def _quantiles(outputs: np.ndarray) -> np.ndarray:
+    """Means of equal runs of the sorted values."""
+    starts = np.unique(np.linspace(0, outputs.shape[1], _QUANTILES, endpoint=False).astype(int))
+    sums = np.add.reduceat(np.sort(outputs, axis=1), starts, axis=1)
+    return sums / np.diff(starts, append=outputs.shape[1])
+
+
+def _best_fit(groups: list[np.ndarray], targets: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For each target, the ridge fit on whichever groups of features predict it best."""
+    features = np.hstack(groups)
+    labels = np.repeat(range(len(groups)), [group.shape[1] for group in groups])
+    coefficients = np.zeros((features.shape[1], targets.shape[1]))
+    intercept, held_out = np.zeros(targets.shape[1]), np.zeros_like(targets)
+    error = np.full(targets.shape[1], np.inf)
+    for choice in ([0], [2], [0, 1], [0, 2], [0, 1, 2]):
+        used = np.isin(labels, choice)
+        fit = Ridge.fit(features[:, used], targets)
+        better = fit.error < 0.99 * error
+        coefficients[:, better] = 0
+        coefficients[np.ix_(used, better)] = fit.coefficients[:, better]
+        intercept[better], held_out[:, better] = fit.intercept[better], fit.held_out[:, better]
+        error[better] = fit.error[better]
+    return coefficients, intercept, held_out, 1 - error / (targets.var(0) + 1e-300)
