@@ -1,0 +1,1 @@
+"""Running simulators: where, with which seeds, and what is kept of each run."""

@@ -1,0 +1,209 @@
+"""The one route from a method to its simulations."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pymc_scientist.errors import PendingSimulations, UnsupportedModel
+from pymc_scientist.progress import Advance
+from pymc_scientist.simulation.dispatch import Dispatcher
+from pymc_scientist.simulation.ledger import Ledger, Request
+from pymc_scientist.simulation.seeds import WATCHED_RUNS, WatchedRun, check_randomness
+from pymc_scientist.simulation.worker import Block, Report, Simulator
+from pymc_scientist.validation import require_memory
+
+_FAILURES_KEPT = 10_000
+_HOPELESS = 10_000  # runs without one success, after which a call gives up
+_VALUES_IN_BLOCK = 2**20
+
+
+@dataclass
+class Runs:
+    """Simulations and where their parameters came from.
+
+    Attributes
+    ----------
+    theta : ndarray, shape (n, parameters)
+    summaries : ndarray, shape (n, summaries)
+        The row of a failed run is NaN.
+    proposal : str
+        ``"prior"``, or the name that the method gave.
+    log_proposal : ndarray, shape (n,)
+        The log of the proposal's density over the prior's, up to a constant; NaN if unknown.
+    """
+
+    theta: np.ndarray
+    summaries: np.ndarray
+    proposal: str
+    log_proposal: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.theta)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Runs":
+        return Runs(self.theta[rows], self.summaries[rows], self.proposal, self.log_proposal[rows])
+
+    @property
+    def ok(self) -> np.ndarray:
+        """Which runs succeeded, shape (n,)."""
+        return ~np.isnan(self.summaries[:, 0])
+
+    @classmethod
+    def join(cls, parts: "list[Runs]") -> "Runs":
+        """Several rounds as one, for methods to which the proposal does not matter."""
+        theta = np.vstack([part.theta for part in parts])
+        summaries = np.vstack([part.summaries for part in parts])
+        return cls(theta, summaries, "mixed", np.full(len(theta), np.nan))
+
+
+@dataclass
+class Tally:
+    """What a call has spent."""
+
+    charged: int = 0
+    seen: int = 0
+    reused: int = 0
+    replayed: int = 0
+    failed: int = 0
+    failed_theta: list[np.ndarray] = field(default_factory=list)
+
+
+class Engine:
+    """Makes or reads back the runs of requests, within a budget.
+
+    Parameters
+    ----------
+    simulator : Simulator
+    summarise : callable
+        Maps raw outputs (n, outputs) to (n, summaries).
+    ledger : Ledger
+    dispatcher : Dispatcher or None
+        None where the runs are made outside this program.
+    budget : int or None
+    advance : callable
+        Moves the progress bar.
+    """
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        summarise: Callable[[np.ndarray], np.ndarray],
+        ledger: Ledger,
+        dispatcher: Dispatcher | None,
+        budget: int | None,
+        advance: Advance,
+    ) -> None:
+        self.simulator, self.summarise, self.ledger = simulator, summarise, ledger
+        self.dispatcher, self.budget, self.advance = dispatcher, budget, advance
+        self.tally = Tally()
+        self._width = summarise(np.empty((0, simulator.outputs.size))).shape[1]
+        self._watched: dict[int, WatchedRun] = {}
+
+    @property
+    def remaining(self) -> int:
+        """Runs left in the budget."""
+        return 2**62 if self.budget is None else max(0, self.budget - self.tally.charged)
+
+    def admit(self, count: int) -> None:
+        """Refuse a request that passes the budget or the free memory."""
+        if count > self.remaining:
+            raise ValueError(
+                f"The method asked for {count:,} more simulations, "
+                f"and {self.remaining:,} of {self.budget:,} are left."
+            )
+        width = self.simulator.parameters.size + self._width + 4
+        require_memory(2 * count * width, f"{count:,} simulations")
+
+    def fulfil(self, request: Request) -> Runs:
+        """Read the finished runs of a request from the store, and make the others."""
+        summaries = np.empty((len(request.runs), self._width))
+        store, rows = self.ledger.store, np.flatnonzero(request.finished)
+        step = max(1, _VALUES_IN_BLOCK // max(1, self.simulator.outputs.size))
+        for start in range(0, len(rows), step):
+            assert store is not None
+            part = rows[start : start + step]
+            summaries[part] = self.summarise(store.results(request.runs[part])[0])
+        self.tally.reused += len(rows)
+        self.advance(len(rows) * request.charged)
+
+        def receive(blocks: list[Block], report: Report) -> None:
+            sizes = np.array([len(block.theta) for block in blocks])
+            rows = np.concatenate([range(b.row, b.row + len(b.theta)) for b in blocks])
+            outputs = np.concatenate(report.outputs[: len(blocks)])
+            if store is not None:
+                seconds = np.repeat(report.seconds[: len(blocks)] / sizes, sizes)
+                store.save(request.runs[rows], outputs, seconds, np.repeat(sizes, sizes))
+            self._watch(blocks, report)
+            summaries[rows] = self.summarise(outputs)
+            self.advance(len(rows))
+
+        if missing := len(request.runs) - len(rows):
+            if self.dispatcher is None:
+                raise PendingSimulations(
+                    f"{missing:,} runs are waiting. Simulate those in `pms.Store(path).pending()`, "
+                    "give the outputs to its `tell`, and repeat this call."
+                )
+            self.dispatcher.run(self._blocks(request), receive)
+        log_proposal = request.log_proposal
+        if request.proposal == "prior":
+            log_proposal = np.zeros(len(summaries))
+        runs = Runs(request.theta, summaries, request.proposal, log_proposal)
+        self._count(runs, request.charged)
+        return runs
+
+    def _blocks(self, request: Request) -> Iterator[Block]:
+        """Cut the missing runs into blocks. The cuts depend on the request alone."""
+        size, runs = 1, request.runs
+        if not self.simulator.runs_singly:
+            size = int(np.clip(len(runs) // 8, 16, 4096)) if self.simulator.has_black_box else 2**14
+            size = max(1, min(size, _VALUES_IN_BLOCK // max(1, self.simulator.outputs.size)))
+        opens = (np.arange(len(runs)) % size == 0) | (runs <= WATCHED_RUNS)
+        opens[1:] |= (np.diff(runs) != 1) | (request.finished[1:] != request.finished[:-1])
+        starts = np.flatnonzero(opens).tolist()
+        for start, stop in zip(starts, [*starts[1:], len(runs)], strict=True):
+            if not request.finished[start]:
+                yield Block(int(runs[start]), start, request.theta[start:stop])
+
+    def replay(self, runs: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """Make single runs again, outside the budget, and return their raw outputs."""
+        assert self.dispatcher is not None
+        outputs = np.empty((len(runs), self.simulator.outputs.size))
+
+        def receive(blocks: list[Block], report: Report) -> None:
+            self._watch(blocks, report)
+            outputs[[block.row for block in blocks]] = np.concatenate(report.outputs)
+
+        blocks = [Block(int(run), row, theta[[row]]) for row, run in enumerate(runs)]
+        self.dispatcher.run(blocks, receive)
+        self.tally.replayed += len(runs)
+        return outputs
+
+    def _watch(self, blocks: list[Block], report: Report) -> None:
+        for block, outputs in zip(blocks if report.snapshots else (), report.outputs, strict=False):
+            if block.run not in report.snapshots or block.run in self._watched:
+                continue
+            self._watched[block.run] = WatchedRun(
+                block.theta, outputs, *report.snapshots[block.run]
+            )
+            watched = list(self._watched.values())
+            if len(watched) == WATCHED_RUNS and all(np.isfinite(w.outputs).all() for w in watched):
+                check_randomness(*watched)
+
+    def _count(self, runs: Runs, charged: bool) -> None:
+        tally = self.tally
+        failed = runs.theta[np.isnan(runs.summaries).any(1)]
+        tally.failed_theta.append(failed[: max(0, _FAILURES_KEPT - tally.failed)])
+        tally.failed += len(failed)
+        tally.seen += len(runs)
+        tally.charged += min(len(runs), self.remaining) * charged
+        if tally.seen >= _HOPELESS:
+            self.require_success()
+
+    def require_success(self) -> None:
+        """Refuse to go on if every run so far has failed."""
+        if 0 < self.tally.seen == self.tally.failed:
+            raise UnsupportedModel(
+                f"All {self.tally.seen:,} simulations failed: their output or its summary held "
+                "NaN or inf. Check the simulator, and that the prior covers values where it works."
+            )

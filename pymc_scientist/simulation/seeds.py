@@ -1,0 +1,100 @@
+"""One random stream for each block of runs, whoever runs it and whenever."""
+
+import hashlib
+import pickle
+import random
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_scientist.errors import UnsupportedModel
+
+WATCHED_RUNS = 2  # the first runs are made singly, and their use of randomness is observed
+
+
+def block_seed(seed: int, run: int) -> int:
+    """The 128-bit seed of the block that starts at ``run``."""
+    return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed, run), digest_size=16).digest())
+
+
+def seed_global_generators(seed: int) -> None:
+    """Seed the generators that a simulator might use in place of its ``rng``."""
+    np.random.seed(np.frombuffer(seed.to_bytes(16), "<u4"))
+    random.seed(seed + 1)  # the same seed would give NumPy's stream again
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed >> 64)
+
+
+@contextmanager
+def keep_global_generators() -> Iterator[None]:
+    """Leave the global generators as they were found."""
+    torch = sys.modules.get("torch")
+    numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
+    torch_state = torch.get_rng_state() if torch else None
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+        if torch:
+            torch.set_rng_state(torch_state)
+
+
+def numpy_global_state() -> str:
+    """A digest of the state of NumPy's global generator."""
+    return hashlib.sha256(pickle.dumps(np.random.get_state(legacy=False))).hexdigest()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The state of a run's own generator, and of each global one."""
+
+    own: str
+    shared: tuple[str, ...]
+
+    @classmethod
+    def take(cls, rng: np.random.Generator, with_globals: bool) -> "Snapshot":
+        own = repr((rng.bit_generator.state, rng.bit_generator.seed_seq))
+        if not with_globals:
+            return cls(own, ())
+        shared = [numpy_global_state(), str(hash(random.getstate()[1]))]
+        if torch := sys.modules.get("torch"):
+            shared.append(hashlib.sha256(torch.get_rng_state().numpy().tobytes()).hexdigest())
+        return cls(own, tuple(shared))
+
+
+@dataclass(frozen=True)
+class WatchedRun:
+    """One of the first runs, with the generators before and after it."""
+
+    theta: np.ndarray
+    outputs: np.ndarray
+    before: Snapshot
+    after: Snapshot
+
+
+def check_randomness(first: WatchedRun, second: WatchedRun) -> None:
+    """Refuse a simulator that fixes its seed; warn of one whose runs cannot be repeated."""
+    advice = "Draw from the `rng` that it is given, or pass on a seed: `rng.integers(2**31)`."
+    if any(a == b for a, b in zip(first.after.shared, second.after.shared, strict=False)):
+        raise UnsupportedModel(
+            f"The simulator fixes the global seed, so every run has the same noise. {advice}"
+        )
+    if first.before != first.after or second.before != second.after:
+        return
+    repeated = np.array_equal(first.theta, second.theta)
+    # Counts can agree by chance, but two draws of a continuous output cannot.
+    if repeated and np.array_equal(first.outputs, second.outputs) and np.any(first.outputs % 1):
+        raise UnsupportedModel(
+            "The simulator gave the same output twice and ignored its `rng`: it fixes its own "
+            f"seed, or has no noise, so the posterior would be too narrow. {advice}"
+        )
+    warnings.warn(
+        "The simulator ignores its `rng`, so `random_seed` cannot repeat its runs. If it fixes "
+        f"its own seed, the posterior is too narrow. {advice}",
+        stacklevel=2,
+    )

@@ -1,0 +1,118 @@
+"""From the options that all likelihood-free methods share to a running engine."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from pymc_scientist.errors import StoreError
+from pymc_scientist.progress import progress_bar
+from pymc_scientist.simulation.backends import choose_backend
+from pymc_scientist.simulation.dispatch import Dispatcher
+from pymc_scientist.simulation.engine import Engine
+from pymc_scientist.simulation.identity import Identity, refuse, verify_simulator
+from pymc_scientist.simulation.ledger import Ledger, StoredLedger
+from pymc_scientist.simulation.store import DATABASE, Store
+from pymc_scientist.simulation.worker import Job, Simulator
+from pymc_scientist.validation import number_between, whole_number
+
+
+@dataclass
+class EngineOptions:
+    """Where simulations run and where they are kept; `pymc_scientist.sample` describes each."""
+
+    cores: int = 1
+    executor: Any = None
+    store: str | os.PathLike[str] | None = None
+    timeout: float | None = None
+    failures: Any = ()
+
+    def __post_init__(self) -> None:
+        self.cores = 1 if self.cores is None else whole_number("cores", self.cores)
+        if self.timeout is not None:
+            self.timeout = number_between("timeout", self.timeout, 0)
+        self.failures = tuple(self.failures) if np.iterable(self.failures) else (self.failures,)
+        if not all(isinstance(k, type) and issubclass(k, Exception) for k in self.failures):
+            raise TypeError(f"`failures` must be exception types, not {self.failures!r}.")
+        if self.is_external and self.store is None:
+            raise ValueError("`executor='external'` needs a `store`, to list the runs in.")
+
+    @property
+    def is_external(self) -> bool:
+        return isinstance(self.executor, str) and self.executor == "external"
+
+    def stored_seed(self) -> int | None:
+        """The seed of the store's first call, which lets a call without a seed resume."""
+        if self.store is None or not (Path(self.store) / DATABASE).exists():
+            return None
+        return Store(self.store).about["seed"]
+
+
+@dataclass
+class Call:
+    """What a store must know of a call."""
+
+    identity: Identity
+    key: str  # equal for calls that would ask for the same runs
+    method: str
+    data: str  # a digest of the observed data
+
+
+@contextmanager
+def open_engine(
+    simulator: Simulator,
+    summarise: Callable[[np.ndarray], np.ndarray],
+    options: EngineOptions,
+    *,
+    seed: int,
+    budget: int | None,
+    progressbar: bool,
+    call: Call | None = None,
+) -> Iterator[Engine]:
+    """An engine whose workers, lock and progress bar are released on leaving."""
+    with ExitStack() as stack:
+        store = None
+        if options.store is not None:
+            assert call is not None
+            store = stack.enter_context(_exclusive_store(Path(options.store), call.identity, seed))
+            seed = store.about["seed"]
+        dispatcher = None
+        if not options.is_external:
+            job = Job(simulator, seed, options.failures)
+            backend = choose_backend(job, options.cores, options.executor, options.timeout)
+            dispatcher = Dispatcher(stack.enter_context(closing(backend)), options.timeout)
+        advance = stack.enter_context(progress_bar("Simulating", budget, progressbar))
+        engine = Engine(simulator, summarise, Ledger(seed), dispatcher, budget, advance)
+        if store is not None and call is not None:
+            verify_simulator(store, call.identity.source, engine.replay if dispatcher else None)
+            engine.ledger = StoredLedger(store, call.key, call.method, call.data)
+        yield engine
+
+
+@contextmanager
+def _exclusive_store(path: Path, identity: Identity, seed: int) -> Iterator[Store]:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(path / "lock", blocking=False)
+        lock.acquire()
+    except filelock.Timeout:
+        raise StoreError(
+            f"The store at {path} is in use by another call. Wait for it to end; "
+            "to share the work, give one call more `cores` or an `executor`."
+        ) from None
+    except OSError as error:
+        raise StoreError(f"A store must be a folder that can be written: {error}") from error
+    try:
+        if not (path / DATABASE).exists():
+            yield Store.create(path, {"seed": seed, **identity.describe()})
+        elif reason := identity.difference((store := Store(path)).about):
+            raise refuse(store, reason)
+        else:
+            yield store
+    finally:
+        lock.release()
