@@ -1,0 +1,1 @@
+"""The boundary with PyMC: a model becomes functions of arrays."""

@@ -1,0 +1,91 @@
+"""The functions of a model, each built on first use and kept until the model changes."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pymc as pm
+
+from pymc_scientist.problem.batching import BatchedFunction
+from pymc_scientist.problem.densities import LogDensity
+from pymc_scientist.problem.linearity import whitened_residuals
+from pymc_scientist.problem.prior import Prior
+from pymc_scientist.problem.simulator import ModelSimulator, array_digest, settings_digests
+from pymc_scientist.problem.structure import Structure, shared_inputs
+from pymc_scientist.simulation.identity import Identity
+
+
+class CompiledModel:
+    """The prior, likelihood and simulator of one snapshot of a model."""
+
+    def __init__(self, structure: Structure) -> None:
+        self.structure = structure
+
+    @cached_property
+    def prior(self) -> Prior:
+        return Prior(self.structure)
+
+    @cached_property
+    def likelihood(self) -> LogDensity:
+        self.structure.require_likelihood()
+        return LogDensity(self.structure, self.structure.observed, self.structure.potentials)
+
+    @cached_property
+    def whitened_residuals(self) -> BatchedFunction:
+        return self.structure.function(whitened_residuals(self.structure))
+
+    @cached_property
+    def simulator(self) -> ModelSimulator:
+        structure = self.structure
+        structure.require_forward_model()
+        drawn = structure.layout_of(structure.observed)
+        for ours, theirs in zip(drawn.slots, structure.data_layout.slots, strict=True):
+            if ours.shape != theirs.shape:
+                raise ValueError(
+                    f"The model simulates {ours.name!r} with shape {ours.shape}, "
+                    f"but its data have shape {theirs.shape}."
+                )
+        return ModelSimulator(structure, structure.observed, drawn)
+
+    @cached_property
+    def forward_model(self) -> ModelSimulator:
+        """Simulates every variable that is not a parameter, Deterministics included."""
+        structure = self.structure
+        structure.require_forward_model()
+        rest = [v for v in structure.unobserved if v not in structure.parameters]
+        rest += structure.observed
+        return ModelSimulator(structure, rest, structure.layout_of(rest))
+
+    def identity(self) -> Identity:
+        """What stores and saved estimators remember of this model."""
+        count = int(np.clip(2**14 // self.structure.layout.size, 4, 128))
+        return Identity(
+            self.simulator,
+            settings_digests(self.structure),
+            self.simulator.source_digest(),
+            self.prior.sample(count, np.random.default_rng(0)),
+            self.prior.log_density if self.prior.has_density else None,
+        )
+
+
+_COMPILED: WeakKeyDictionary[pm.Model, tuple[object, dict[object, CompiledModel]]] = (
+    WeakKeyDictionary()
+)
+
+
+def compile_model(
+    model: pm.Model, var_names: Sequence[str] | None, simulate_latents: bool
+) -> CompiledModel:
+    """The compiled form of the model as it is now."""
+    state = (
+        list(model.named_vars),
+        [array_digest(data.get_value(borrow=True)) for data in shared_inputs(model)],
+        dict(model.coords),
+    )
+    if model not in _COMPILED or _COMPILED[model][0] != state:
+        _COMPILED[model] = (state, {})
+    variants, key = _COMPILED[model][1], (tuple(var_names or ()), simulate_latents)
+    if key not in variants:
+        variants[key] = CompiledModel(Structure(model, var_names, simulate_latents))
+    return variants[key]

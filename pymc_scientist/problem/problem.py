@@ -1,0 +1,245 @@
+"""A model as a method sees it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from copy import copy
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pymc as pm
+
+from pymc_scientist.layout import Layout
+from pymc_scientist.problem.compiled import compile_model
+from pymc_scientist.problem.prior import PriorStream
+from pymc_scientist.problem.simulator import array_digest
+from pymc_scientist.problem.summaries import Summary
+from pymc_scientist.progress import Advance, progress_bar
+from pymc_scientist.simulation.engine import Engine, Runs
+from pymc_scientist.simulation.setup import Call, EngineOptions, open_engine
+
+Needs = Literal["likelihood", "simulator"]
+
+
+class Problem:
+    """A PyMC model as functions of arrays. `pymc_scientist.sample` makes one for the method.
+
+    Parameters travel as a float matrix ``theta`` of shape (n, parameters), in the model's own
+    units; `layout` says which columns belong to which variable.
+
+    Parameters
+    ----------
+    model : pm.Model
+    needs : {"likelihood", "simulator"}
+        The one route to the data that this problem opens.
+    var_names : sequence of str, optional
+    summary : callable, optional
+    progressbar : bool
+
+    Attributes
+    ----------
+    model : pm.Model
+    data : dict of str to ndarray
+        The observed data, by variable.
+    """
+
+    def __init__(
+        self,
+        model: pm.Model,
+        *,
+        needs: Needs = "simulator",
+        var_names: Sequence[str] | None = None,
+        summary: Callable[..., Any] | None = None,
+        progressbar: bool = False,
+    ) -> None:
+        self.model, self.needs, self.progressbar = model, needs, progressbar
+        self.var_names = [var_names] if isinstance(var_names, str) else list(var_names or ())
+        self.compiled = compile_model(model, self.var_names, needs == "simulator")
+        self.structure = self.compiled.structure
+        self.data = self.structure.data
+        if not self.data and not self.structure.potentials:
+            raise ValueError(
+                "The model has no observed variable, so there is no posterior to find. "
+                "Pass `observed=` to one, or draw from the prior with `pms.simulate`."
+            )
+        if needs == "likelihood":
+            self.structure.require_likelihood()
+        else:
+            self.structure.require_forward_model()
+            self.summary = Summary(self.structure, summary)
+        self._engine: Engine | None = None
+
+    def with_data(self, observed: Mapping[str, Any]) -> "Problem":
+        """The same problem for one other data set of the same shape."""
+        layout, other = self.structure.data_layout, copy(self)
+        matrix = self.structure.data_matrix(observed)
+        if len(matrix) != 1:
+            raise ValueError(f"Expected one data set, of shapes {layout.describe()}.")
+        other.data = layout.unpack(matrix[0])
+        other.__dict__.pop("observed", None)
+        return other
+
+    @property
+    def layout(self) -> Layout:
+        """The parameters' ``names``, ``labels``, ``columns``, ``size`` and ``unpack``."""
+        return self.structure.layout
+
+    def progress(self, description: str, total: float | None) -> AbstractContextManager[Advance]:
+        """A progress bar, if the user wants one; it yields a function that advances it."""
+        return progress_bar(description, total, self.progressbar, transient=True)
+
+    # The prior
+
+    def sample_prior(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        """Independent prior draws, shape (n, parameters)."""
+        return self.compiled.prior.sample(n, rng)
+
+    def log_prior(self, theta: np.ndarray) -> np.ndarray:
+        """Map (n, parameters) to (n,); minus infinity outside the support."""
+        return self.compiled.prior.log_density(self.layout.as_matrix(theta))
+
+    # The unconstrained space
+
+    @property
+    def is_integer(self) -> np.ndarray:
+        """Which unconstrained coordinates are rounded on the way back, shape (dimensions,)."""
+        return self.compiled.prior.space.is_integer
+
+    def to_unconstrained(
+        self, theta: np.ndarray, rng: np.random.Generator | None = None
+    ) -> np.ndarray:
+        """Map (n, parameters) to (n, dimensions).
+
+        With ``rng``, integers are spread evenly over the unit interval that rounds to them.
+        """
+        points = self.compiled.prior.space.forward(self.layout.as_matrix(theta))
+        if rng is not None:
+            points[:, self.is_integer] += rng.random((len(points), self.is_integer.sum())) - 0.5
+        return points
+
+    def from_unconstrained(self, points: np.ndarray) -> np.ndarray:
+        """Map (n, dimensions) to (n, parameters)."""
+        return self.compiled.prior.space.backward(points)[0]
+
+    def prior_points(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        """Prior draws in the unconstrained space, shape (n, dimensions)."""
+        return self.to_unconstrained(self.sample_prior(n, rng), rng)
+
+    def prior_at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The parameters at unconstrained points, and the log prior density of the points (n,)."""
+        theta, log_jacobian = self.compiled.prior.space.backward(points)
+        with np.errstate(invalid="ignore"):
+            log_density = self.log_prior(theta) + log_jacobian
+        return theta, np.where(np.isfinite(log_density), log_density, -np.inf)
+
+    # The likelihood
+
+    def log_likelihood(self, theta: np.ndarray) -> np.ndarray:
+        """Map (n, parameters) to (n,). Potentials count as part of the likelihood."""
+        if self.needs != "likelihood":
+            raise RuntimeError("A method registered with needs='simulator' has no likelihood.")
+        return self.compiled.likelihood(self.layout.as_matrix(theta), self.data)
+
+    # The simulator
+
+    @cached_property
+    def observed(self) -> np.ndarray:
+        """The summaries of the observed data, shape (summaries,)."""
+        return self.summary.of_data(self.data)[0]
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise RuntimeError("Only a running method with needs='simulator' can simulate.")
+        return self._engine
+
+    @property
+    def simulations_left(self) -> int:
+        """How many more runs the budget allows."""
+        return self.engine.remaining
+
+    def simulate(self, theta: np.ndarray) -> np.ndarray:
+        """Run the simulator once at each row: (n, parameters) to (n, summaries).
+
+        The row of a failed run is NaN.
+        """
+        theta = self._admit(theta)
+        return self.engine.fulfil(self.engine.ledger.given(theta)).summaries
+
+    def prior_runs(self, n: int) -> Runs:
+        """The next ``n`` runs from the prior. A store shares these between all methods."""
+        self.engine.admit(n)
+        runs = self.engine.fulfil(self.engine.ledger.prior(n, self._prior_stream))
+        self.engine.require_success()
+        return runs
+
+    def run_round(
+        self, theta: np.ndarray, proposal: str, log_proposal: np.ndarray | None = None
+    ) -> Runs:
+        """Simulate one round of a sequential method.
+
+        Parameters
+        ----------
+        theta : ndarray, shape (n, parameters)
+        proposal : str
+            A name for where they came from.
+        log_proposal : ndarray, shape (n,), optional
+            The log of the proposal's density over the prior's, up to a constant.
+
+        Returns
+        -------
+        Runs
+            Use its ``theta``: a call that resumes gets the stored round back.
+        """
+        theta = self._admit(theta)
+        density = np.full(len(theta), np.nan) if log_proposal is None else log_proposal
+        return self.engine.fulfil(self.engine.ledger.round(theta, proposal, density))
+
+    def earlier_runs(self, limit: int, *, with_density: bool = False) -> list[Runs]:
+        """Up to ``limit`` runs that earlier calls left in the store. Ask once, after `prior_runs`.
+
+        Rounds that were aimed at the same data count towards the budget, so a larger budget
+        adds to them. ``with_density`` keeps to rounds whose ``log_proposal`` is known.
+        """
+        runs = []
+        for request in self.engine.ledger.earlier(limit):
+            unknown = request.proposal != "prior" and np.isnan(request.log_proposal).any()
+            affordable = request.finished.all() or len(request.runs) <= self.simulations_left
+            if affordable and not (with_density and unknown):
+                runs.append(self.engine.fulfil(request))
+        return runs
+
+    def _admit(self, theta: np.ndarray) -> np.ndarray:
+        theta = self.layout.as_matrix(theta)
+        if not np.isfinite(theta).all():
+            raise ValueError("Parameters to simulate must be finite.")
+        self.engine.admit(len(theta))
+        return theta
+
+    @contextmanager
+    def simulating(
+        self, options: EngineOptions, *, seed: int, budget: int | None, method: str, key: str
+    ) -> Iterator[Engine]:
+        """Open the simulator for the length of one call of a method."""
+        prior, simulator, call = self.compiled.prior, self.compiled.simulator, None
+        key += array_digest(self.observed)
+        if options.store is not None:
+            data = array_digest(self.structure.data_matrix(self.data))
+            call = Call(self.compiled.identity(), key, method, data)
+        with open_engine(
+            simulator,
+            self.summary,
+            options,
+            seed=seed,
+            budget=budget,
+            progressbar=self.progressbar,
+            call=call,
+        ) as self._engine:
+            self._prior_stream = PriorStream(
+                prior, self._engine.ledger.seed, simulator.has_black_box
+            )
+            try:
+                yield self._engine
+                self._engine.require_success()
+            finally:
+                self._engine = None
