@@ -1,0 +1,101 @@
+"""Rejection ABC: keep the prior runs whose summaries fall nearest the data, then adjust them.
+
+Runs are made in slices and only the nearest are held, so memory does not grow with the budget.
+"""
+
+import numpy as np
+
+from pymc_scientist.problem.problem import Problem
+from pymc_scientist.registry import register
+from pymc_scientist.rejection import Distance, Metric, adjusted, check_distance, default_accepted
+from pymc_scientist.results import Draws
+from pymc_scientist.simulation.engine import Runs
+from pymc_scientist.validation import number_between, require_memory
+
+_RUNS_IN_SLICE = 100_000
+_VALUES_IN_SLICE = 2**23
+
+
+@register("abc", needs="simulator")
+def abc(
+    problem: Problem,
+    *,
+    simulations: int = 20_000,
+    epsilon: float | None = None,
+    quantile: float | None = None,
+    distance: Distance | None = None,
+    adjust: bool = True,
+) -> Draws:
+    """Rejection ABC with regression adjustment, for cheap simulators and few parameters.
+
+    Parameters
+    ----------
+    simulations : int
+    epsilon : float, optional
+        Accept the runs within this distance of the data.
+    quantile : float, optional
+        Or accept this share of the runs, the nearest. By default the share falls as the budget
+        grows: 10% of 3,000 runs, and 5% of 30,000.
+    distance : callable, optional
+        ``distance(simulated, observed)`` on two summary vectors. By default Euclidean, with
+        each summary scaled by its robust spread.
+    adjust : bool
+        Correct the accepted draws by regression for their remaining distance.
+    """
+    if epsilon is not None and quantile is not None:
+        raise ValueError("Give either `epsilon` or `quantile`, not both.")
+    check_distance(distance, problem.observed)
+    wanted, limit = default_accepted(simulations), float(np.finfo(float).max)
+    if quantile is not None:
+        wanted = max(1, round(simulations * number_between("quantile", quantile, 0, 1)))
+    if epsilon is not None:
+        wanted, limit = simulations, 0.0 if epsilon == 0 else number_between("epsilon", epsilon, 0)
+    width = problem.layout.size + len(problem.observed)
+    require_memory(6 * wanted * width, f"Accepting up to {wanted:,} runs")
+
+    step = int(np.clip(_VALUES_IN_SLICE // width, 1000, _RUNS_IN_SLICE))
+    runs = problem.prior_runs(min(step, simulations))
+    metric = Metric(problem, runs, distance)
+    # Learned summaries are learned again among the nearer runs, where they fit better.
+    relearn = metric.reduction is not None and distance is None and epsilon is None
+    held = 5 * wanted if relearn else wanted
+    parts = [_nearest(runs, metric(runs.summaries), held, limit)]
+    for done in range(step, simulations, step):
+        runs = problem.prior_runs(min(step, simulations - done))
+        parts.append(_nearest(runs, metric(runs.summaries), held, limit))
+        if sum(len(part) for part, _ in parts) > 2 * held:
+            parts = [_nearest(*_joined(parts), held, limit)]
+    runs, distances = _nearest(*_joined(parts), held, limit)
+    if relearn:
+        metric = Metric(problem, runs, distance)
+        runs, distances = _nearest(runs, metric(runs.summaries), wanted, limit)
+    if not len(runs):
+        raise ValueError(
+            f"None of {simulations:,} runs was accepted. Raise `epsilon`, or leave it out."
+        )
+
+    theta, log_weights = runs.theta, None
+    if adjust:
+        theta, log_weights = adjusted(
+            problem, theta, metric.gaps(runs.summaries), np.ones(len(runs))
+        )
+    record = {
+        "acceptance_rate": len(runs) / simulations,
+        "epsilon": distances.max() if epsilon is None else limit,
+        "distance": ("accepted", distances),
+        "unadjusted": (("accepted", "parameter"), runs.theta),
+    }
+    return Draws(theta, log_weights, record=record)
+
+
+def _nearest(
+    runs: Runs, distances: np.ndarray, count: int, limit: float
+) -> tuple[Runs, np.ndarray]:
+    """The nearest runs, in the order in which they were drawn."""
+    rows = np.flatnonzero(distances <= limit)
+    rows = np.sort(rows[np.argsort(distances[rows], kind="stable")[:count]])
+    return runs[rows], distances[rows]
+
+
+def _joined(parts: list[tuple[Runs, np.ndarray]]) -> tuple[Runs, np.ndarray]:
+    return Runs.join([runs for runs, _ in parts]), np.concatenate([d for _, d in parts])

@@ -1,0 +1,37 @@
+"""PyMC's No-U-Turn sampler."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pymc.step_methods.hmc.base_hmc import BaseHMC
+
+from pymc_scientist.problem.problem import Problem
+from pymc_scientist.registry import register
+from pymc_scientist.validation import check_keywords
+
+_STEP_NAMES = [step.name for step in pm.STEP_METHODS]  # pm.sample takes a dict for each
+
+
+@register("nuts", needs="likelihood")
+def nuts(
+    problem: Problem, *, draws: int, chains: int, rng: np.random.Generator, **options: Any
+) -> xr.DataTree:
+    """PyMC's NUTS, the reference where the likelihood has a gradient.
+
+    Parameters
+    ----------
+    **options
+        Passed to ``pm.sample``, such as ``tune``, ``target_accept`` and ``cores``.
+    """
+    check_keywords("nuts", options, pm.sample, pm.NUTS, BaseHMC, extra=_STEP_NAMES)
+    return pm.sample(
+        draws,
+        chains=chains,
+        model=problem.model,
+        random_seed=rng,
+        var_names=problem.var_names or None,
+        progressbar=problem.progressbar,
+        **options,
+    )

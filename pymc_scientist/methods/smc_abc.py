@@ -1,0 +1,102 @@
+"""Sequential ABC that keeps every run.
+
+Each round proposes from a widened fit to the runs accepted so far, and the distance is scaled
+afresh to the later rounds (Prangle, 2017). A run has the weight prior / proposal of its own
+round. The rounds are independent estimates of one ABC posterior, so they are pooled, each in
+proportion to its effective sample size.
+"""
+
+import numpy as np
+
+from pymc_scientist.numerics.mixture import GaussianMixture
+from pymc_scientist.numerics.weights import effective_size, normalise
+from pymc_scientist.problem.problem import Problem
+from pymc_scientist.registry import register
+from pymc_scientist.rejection import Distance, Metric, adjusted, check_distance, propose
+from pymc_scientist.results import Draws
+from pymc_scientist.simulation.engine import Runs
+from pymc_scientist.validation import require_memory, whole_number
+
+
+@register("smc_abc", needs="simulator")
+def smc_abc(
+    problem: Problem,
+    *,
+    rng: np.random.Generator,
+    simulations: int = 10_000,
+    rounds: int | None = None,
+    distance: Distance | None = None,
+    adjust: bool = True,
+) -> Draws:
+    """ABC in rounds that close in on the data, with adaptive tolerances and scales.
+
+    Parameters
+    ----------
+    simulations : int
+    rounds : int, optional
+        Rounds of equal size. By default 2 to 10, more for a larger budget.
+    distance : callable, optional
+        As for ``abc``.
+    adjust : bool
+        As for ``abc``.
+    """
+    check_distance(distance, problem.observed)
+    problem.log_prior(problem.sample_prior(1, rng))  # refuses a prior without a density
+    require_memory(
+        6 * simulations * (problem.layout.size + len(problem.observed)), f"{simulations:,} runs"
+    )
+    size = len(problem.is_integer)
+    if rounds is None:
+        rounds = int(np.clip(simulations // (100 * (size + 1)), 2, 10))
+    batch = -(-simulations // whole_number("rounds", rounds))
+    history = [problem.prior_runs(batch)]
+    history += problem.earlier_runs(10 * simulations, with_density=True)
+    tolerances: list[float] = []
+    distances: list[np.ndarray] = []
+
+    while True:  # each pass but the last spends part of the budget
+        last = not problem.simulations_left
+        metric = Metric(problem, Runs.join(history[len(history) // 2 :]), distance)
+        known = distances if distance is not None else []  # only the default distance adapts
+        distances = known + [metric(runs.summaries) for runs in history[len(known) :]]
+        wanted = min(simulations / 5, 2.4 * simulations**0.7) if last else max(batch / 5, 10 * size)
+        accepted, weights, tolerance = _accept(history, distances, wanted)
+        tolerances.append(tolerance)
+        if last:
+            break
+        points = problem.to_unconstrained(accepted.theta, rng)
+        proposal = GaussianMixture.select(points, weights, rng).widened(1.5).widened(1.7, share=0.3)
+        theta, log_proposal = propose(
+            problem, proposal, min(batch, problem.simulations_left), 0.1, rng
+        )
+        history.append(problem.run_round(theta, "smc_abc", log_proposal))
+
+    theta, log_weights = accepted.theta, np.log(weights)
+    if adjust:
+        theta, log_weights = adjusted(problem, theta, metric.gaps(accepted.summaries), weights)
+    record = {
+        "epsilon": ("round", tolerances),
+        "acceptance_rate": len(accepted) / sum(map(len, history)),
+        "ess": effective_size(weights),
+    }
+    order = rng.permutation(len(theta))  # so that each chain draws on every round
+    return Draws(theta[order], log_weights[order], record=record)
+
+
+def _accept(
+    history: list[Runs], distances: list[np.ndarray], wanted: float
+) -> tuple[Runs, np.ndarray, float]:
+    """The runs within the smallest tolerance that gives the wanted effective sample size."""
+    ranked = np.sort(np.concatenate(distances))
+    ranked = ranked[np.isfinite(ranked)]
+    if not len(ranked):
+        raise ValueError("No run has a finite distance from the data.")
+    count = wanted
+    while True:  # the count grows by a tenth at least, until it covers all runs
+        tolerance = ranked[min(int(count), len(ranked) - 1)]
+        parts = [r[d <= tolerance] for r, d in zip(history, distances, strict=True)]
+        shares = [normalise(-part.log_proposal) for part in parts if len(part)]
+        weights = np.concatenate([share * effective_size(share) for share in shares])
+        if weights.sum() >= wanted or count >= len(ranked):
+            return Runs.join(parts), np.maximum(weights, 1e-300), float(tolerance)
+        count = 1.1 * count + 1

@@ -1,0 +1,189 @@
+"""What a method returns, and how that becomes ArviZ data."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from arviz_base import dict_to_dataset
+
+from pymc_scientist.numerics.weights import effective_size, normalise, systematic_resample
+from pymc_scientist.problem.problem import Problem
+from pymc_scientist.problem.structure import Structure
+from pymc_scientist.simulation.engine import Engine
+
+_FEW = 50  # an effective sample size below which a result draws a warning
+
+
+@dataclass
+class Draws:
+    """A method's answer.
+
+    Parameters
+    ----------
+    theta : ndarray, shape (n, parameters) or (chains, n, parameters)
+        In the model's own units, and in the order drawn. Any n will do: the library resamples.
+        Give a leading axis where the chains come from independent populations.
+    log_weights : ndarray, shape (n,) or (chains, n), optional
+        Up to a constant. NaN, as from a failed run, counts as zero weight.
+    log_evidence, log_evidence_se : float, optional
+    record : mapping, optional
+        The method's own record, which becomes a group named after it. Values are scalars,
+        arrays, or ``(dims, array)`` pairs, as ``xarray.Dataset`` takes them.
+    """
+
+    theta: np.ndarray
+    log_weights: np.ndarray | None = None
+    log_evidence: float | None = None
+    log_evidence_se: float | None = None
+    record: Mapping[str, Any] = field(default_factory=dict)
+
+
+def resample_chains(
+    problem: Problem, result: Draws, draws: int, chains: int, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
+    """Equally weighted draws (chains, draws, parameters), and the weights' effective size.
+
+    ArviZ ignores weights, but it does see autocorrelation. So the order of the particles is
+    kept, and the copies of each stand together.
+    """
+    theta, size = np.asarray(result.theta, float), problem.layout.size
+    if theta.ndim not in (2, 3) or theta.shape[-1] != size or not theta.size:
+        raise ValueError(f"Draws must have shape (n, {size}), not {theta.shape}.")
+    log_weights = np.zeros(theta.shape[:-1]) if result.log_weights is None else result.log_weights
+    if np.shape(log_weights) != theta.shape[:-1]:
+        raise ValueError(f"Expected log weights of shape {theta.shape[:-1]}.")
+    populations = chains if theta.ndim == 3 and len(theta) == chains else 1
+    parts, total_size = [], 0.0
+    for particles, logs in zip(
+        theta.reshape(populations, -1, size),
+        np.reshape(log_weights, (populations, -1)),
+        strict=True,
+    ):
+        weights = normalise(logs)
+        particles, weights = particles[weights > 0], weights[weights > 0]
+        if not np.isfinite(particles).all():
+            raise ValueError("The method returned draws that are NaN or infinite.")
+        if not problem.layout.is_integer.all():  # equal integers need not be copies
+            particles, weights = _merge_copies(particles, weights)
+        total_size += effective_size(weights)
+        parts.append(particles[systematic_resample(weights, draws * chains // populations, rng)])
+    return np.reshape(parts, (chains, draws, size)), total_size
+
+
+def _merge_copies(particles: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows = np.ascontiguousarray(particles).view(f"V{8 * particles.shape[1]}").ravel()
+    _, first, group = np.unique(rows, return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    return particles[first[order]], np.bincount(group, weights)[order]
+
+
+def to_datatree(
+    problem: Problem, result: Draws, method: str, draws: int, chains: int, rng: np.random.Generator
+) -> xr.DataTree:
+    """Resample a method's answer into chains, and name everything as the model does."""
+    theta, weight_ess = resample_chains(problem, result, draws, chains, rng)
+    if weight_ess < min(_FEW, draws * chains / 2):
+        warnings.warn(
+            f"The draws of {method!r} are worth about {weight_ess:.0f} independent ones. "
+            "Give it more particles or simulations, or use an adaptive method.",
+            stacklevel=3,
+        )
+    structure = problem.structure
+    flat = problem.layout.unpack(theta.reshape(chains * draws, -1))
+    reported = structure.reporter(chains * draws, *flat.values(), *problem.data.values())
+    posterior = {
+        variable.name: np.array(values).reshape(chains, draws, *values.shape[1:])
+        for variable, values in zip(structure.reported, reported, strict=True)
+    }
+    is_copy = np.zeros((chains, draws), bool)
+    is_copy[:, 1:] = (theta[:, 1:] == theta[:, :-1]).all(-1)
+    groups = {
+        "posterior": named_dataset(structure, posterior, ("chain", "draw")),
+        "sample_stats": dict_to_dataset({"repeats_previous": is_copy}),
+        **data_groups(structure, problem.data),
+    }
+    groups["posterior"].attrs["weight_ess"] = weight_ess
+    for name in ("log_evidence", "log_evidence_se"):
+        if getattr(result, name) is not None:
+            groups["posterior"].attrs[name] = float(getattr(result, name))
+    if result.record:
+        groups[method] = record_dataset(problem, result.record)
+    return xr.DataTree.from_dict(groups)
+
+
+def record_dataset(problem: Problem, record: Mapping[str, Any]) -> xr.Dataset:
+    """A method's record. A dimension named ``parameter`` gets the parameters' labels."""
+    dataset = xr.Dataset(
+        {
+            name: value
+            if isinstance(value, tuple | xr.DataArray)
+            else ([f"{name}_dim_{k}" for k in range(np.ndim(value))], value)
+            for name, value in record.items()
+        }
+    )
+    if dataset.sizes.get("parameter") == problem.layout.size:
+        dataset = dataset.assign_coords(parameter=problem.layout.labels)
+    return dataset
+
+
+def named_dataset(
+    structure: Structure, arrays: Mapping[str, np.ndarray], sample_dims: tuple[str, ...]
+) -> xr.Dataset:
+    """Arrays of the model's variables, with its dims and coords after the sample dimensions."""
+    return dict_to_dataset(
+        dict(arrays),
+        coords=structure.coords,
+        dims={name: list(dims) for name, dims in structure.dims.items()},
+        sample_dims=list(sample_dims),
+        attrs={
+            "inference_library": "pymc_scientist",
+            "inference_library_version": version("pymc-scientist"),
+        },
+    )
+
+
+def data_groups(structure: Structure, data: Mapping[str, np.ndarray]) -> dict[str, xr.Dataset]:
+    """The groups ``observed_data`` and ``constant_data``."""
+    groups = {"observed_data": data, "constant_data": structure.constant_data}
+    return {
+        group: named_dataset(structure, {k: np.array(v) for k, v in arrays.items()}, ())
+        for group, arrays in groups.items()
+        if arrays
+    }
+
+
+@dataclass
+class Spending:
+    """The simulations behind a result: counts for its attributes, and where runs failed."""
+
+    counts: dict[str, int] = field(default_factory=lambda: {"simulations": 0})
+    failed_theta: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Spending":
+        tally = engine.tally
+        counts = {
+            "simulations": tally.charged,
+            "simulations_failed": tally.failed,
+            "simulations_reused": tally.reused,
+            "simulations_replayed": tally.replayed,
+            "simulations_retried": engine.dispatcher.retried if engine.dispatcher else 0,
+        }
+        return cls(counts, np.vstack(tally.failed_theta) if tally.failed else None)
+
+
+def annotate(
+    tree: xr.DataTree, problem: Problem, method: str, seed: int, seconds: float, spending: Spending
+) -> xr.DataTree:
+    """Record on a result how it was made."""
+    tree["posterior"].attrs.update(
+        method=method, random_seed=seed, sampling_time=seconds, **spending.counts
+    )
+    if spending.failed_theta is not None:
+        failed = problem.layout.unpack(spending.failed_theta)
+        tree["failed_runs"] = named_dataset(problem.structure, failed, ("run",))
+    return tree

@@ -1,0 +1,49 @@
+import cases
+import numpy as np
+import pymc as pm
+import pytest
+from cases import fit, flat
+
+
+@pytest.mark.parametrize(("method", "budget"), [("abc", 30_000), ("smc_abc", 10_000)])
+def test_signal(method, budget):
+    result = fit(method, cases.signal().model, simulations=budget, summary=cases.mean_and_sd)
+    cases.signal().check(result, bias=0.03)
+
+
+def test_long_outputs_are_reduced():
+    cases.signal().check(fit("abc", cases.signal().model, simulations=30_000), bias=0.1)
+
+
+def test_the_adjustment_is_what_makes_it_right():
+    result = fit("abc", cases.signal().model, summary=cases.mean_and_sd, adjust=False)
+    with pytest.raises(AssertionError):
+        cases.signal().check(result, bias=0.03)
+
+
+def test_epsilon_zero_is_exact_for_counts():
+    case = cases.simplex()
+    result = fit("abc", case.model, simulations=250_000, epsilon=0)
+    case.check(result)
+    assert result["abc"]["acceptance_rate"] == pytest.approx(np.exp(case.log_evidence), rel=0.1)
+
+
+@pytest.mark.parametrize("method", ["abc", "smc_abc"])
+def test_the_users_distance_decides(method):
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("theta", shape=2), 0.5, observed=[1.0, 1.0])
+    result = fit(method, model, distance=lambda s, o: abs(s[0] - o[0]), adjust=False)
+    cases.Case(model, {"theta": ([0.8, 0], [0.2**0.5, 1])}).check(result, bias=0.08)
+
+
+def test_quantile_sets_the_accepted_share():
+    result = fit("abc", cases.line().model, simulations=2000, quantile=0.05)
+    assert len(np.unique(flat(result, "theta"), axis=0)) == 100
+
+
+def test_failures_are_reported_with_their_parameters():
+    result = fit("abc", cases.failing().model, simulations=4000)
+    failed = result["failed_runs"]["theta"]
+    assert result["posterior"].attrs["simulations_failed"] == len(failed)
+    assert abs(len(failed) - 2000) < 4 * np.sqrt(1000)
+    assert failed.mean() < -0.5
