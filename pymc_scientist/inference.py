@@ -10,8 +10,9 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.registry import ENGINE_OPTIONS, Method, describe_methods, find_method
+from pymc_scientist.registry import ENGINE_OPTIONS, Method, describe_methods, find_method, methods
 from pymc_scientist.results import Draws, Spending, annotate, to_datatree
 from pymc_scientist.simulation.setup import EngineOptions
 from pymc_scientist.validation import Seed, require_memory, resolve_seed, whole_number
@@ -73,6 +74,36 @@ def sample(
     return Fit(method, model, random_seed, progressbar, options).sample(draws, chains)
 
 
+def train(
+    method: str,
+    *,
+    model: pm.Model | None = None,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+    **options: Any,
+) -> Estimator:
+    """Fit a method's estimator, to be sampled, inspected or saved at no more simulations.
+
+    Parameters
+    ----------
+    method : str
+        A name from `methods` whose ``trains`` is true.
+    model, random_seed, progressbar, **options
+        As for `sample`.
+
+    Returns
+    -------
+    Estimator
+    """
+    if not find_method(method).trains:
+        table = methods()
+        raise ValueError(
+            f"{method!r} has no estimator to train; use `pms.sample`. "
+            f"These have one: {', '.join(table.index[table['trains']])}."
+        )
+    return Fit(method, model, random_seed, progressbar, options).run()
+
+
 class Fit:
     """One call of a method on a model, with its options checked."""
 
@@ -127,6 +158,8 @@ class Fit:
         ) as engine:
             result = method.function(self.problem, **supplied, **options)
         self.spending = Spending.of(engine)
+        if isinstance(result, Estimator):
+            result.bind(self.problem, method.name, self.spending)
         return result
 
     def _key(self, options: Mapping[str, Any]) -> str:
@@ -142,6 +175,8 @@ class Fit:
         name, problem = self.method.name, self.problem
         require_memory(8 * draws * chains * problem.layout.size, f"{draws * chains:,} draws")
         result = self.run(draws=draws, chains=chains)
+        if isinstance(result, Estimator):
+            result = result.answer(problem, draws, chains, self.rng)
         if isinstance(result, Draws):
             result = to_datatree(problem, result, name, draws, chains, self.rng)
         elif not isinstance(result, xr.DataTree):

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 from arviz_base import dict_to_dataset
 
+from pymc_scientist.archive import stored
 from pymc_scientist.numerics.weights import effective_size, normalise, systematic_resample
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.problem.structure import Structure
@@ -92,13 +93,7 @@ def to_datatree(
             "Give it more particles or simulations, or use an adaptive method.",
             stacklevel=3,
         )
-    structure = problem.structure
-    flat = problem.layout.unpack(theta.reshape(chains * draws, -1))
-    reported = structure.reporter(chains * draws, *flat.values(), *problem.data.values())
-    posterior = {
-        variable.name: np.array(values).reshape(chains, draws, *values.shape[1:])
-        for variable, values in zip(structure.reported, reported, strict=True)
-    }
+    structure, posterior = problem.structure, _reported(problem, theta, problem.data)
     is_copy = np.zeros((chains, draws), bool)
     is_copy[:, 1:] = (theta[:, 1:] == theta[:, :-1]).all(-1)
     groups = {
@@ -113,6 +108,35 @@ def to_datatree(
     if result.record:
         groups[method] = record_dataset(problem, result.record)
     return xr.DataTree.from_dict(groups)
+
+
+def batch_to_datatree(
+    problem: Problem, theta: np.ndarray, data: np.ndarray, draws: int, chains: int
+) -> xr.DataTree:
+    """Draws (datasets, chains * draws, parameters) for raw data sets (datasets, outputs)."""
+    structure, layout = problem.structure, problem.structure.data_layout
+    parts = [
+        _reported(problem, part.reshape(chains, draws, -1), layout.unpack(row))
+        for part, row in zip(theta, data, strict=True)
+    ]
+    posterior = {name: np.stack([part[name] for part in parts], axis=2) for name in parts[0]}
+    groups = data_groups(structure, {}) | {
+        "posterior": named_dataset(structure, posterior, ("chain", "draw", "dataset")),
+        "observed_data": named_dataset(structure, layout.unpack(data), ("dataset",)),
+    }
+    return xr.DataTree.from_dict(groups)
+
+
+def _reported(
+    problem: Problem, theta: np.ndarray, data: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The variables that a posterior shows, at parameters (chains, draws, parameters)."""
+    structure, flat = problem.structure, theta.reshape(-1, theta.shape[-1])
+    reported = structure.reporter(len(flat), *problem.layout.unpack(flat).values(), *data.values())
+    return {
+        variable.name: np.array(values).reshape(theta.shape[:-1] + values.shape[1:])
+        for variable, values in zip(structure.reported, reported, strict=True)
+    }
 
 
 def record_dataset(problem: Problem, record: Mapping[str, Any]) -> xr.Dataset:
@@ -156,12 +180,14 @@ def data_groups(structure: Structure, data: Mapping[str, np.ndarray]) -> dict[st
     }
 
 
+@stored
 @dataclass
 class Spending:
     """The simulations behind a result: counts for its attributes, and where runs failed."""
 
     counts: dict[str, int] = field(default_factory=lambda: {"simulations": 0})
     failed_theta: np.ndarray | None = None
+    first_run: tuple[int, np.ndarray, np.ndarray] | None = None
 
     @classmethod
     def of(cls, engine: Engine) -> "Spending":
@@ -173,7 +199,7 @@ class Spending:
             "simulations_replayed": tally.replayed,
             "simulations_retried": engine.dispatcher.retried if engine.dispatcher else 0,
         }
-        return cls(counts, np.vstack(tally.failed_theta) if tally.failed else None)
+        return cls(counts, np.vstack(tally.failed_theta) if tally.failed else None, tally.first_run)
 
 
 def annotate(

@@ -41,7 +41,7 @@ def smc_abc(
         As for ``abc``.
     """
     check_distance(distance, problem.observed)
-    problem.log_prior(problem.sample_prior(1, rng))  # refuses a prior without a density
+    problem.compiled.prior.require_density()
     require_memory(
         6 * simulations * (problem.layout.size + len(problem.observed)), f"{simulations:,} runs"
     )

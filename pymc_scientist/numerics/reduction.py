@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_scientist.archive import stored
 from pymc_scientist.numerics.ridge import Ridge, with_products
 from pymc_scientist.numerics.scaling import robust_scale, squash
 
 _ROWS = 10_000
 _COLUMNS = 150
 _QUANTILES = 25
+_LAGS = 8
 
 
 def is_long(summaries: int, dimensions: int) -> bool:
@@ -22,6 +24,7 @@ def is_long(summaries: int, dimensions: int) -> bool:
     return summaries > max(6, 2 * dimensions + 2)
 
 
+@stored
 @dataclass
 class Reduction:
     """A map from outputs (n, k) to summaries (n, r)."""
@@ -71,13 +74,14 @@ class Reduction:
         return self, np.vstack([held_out[:, keep], self(outputs[_ROWS:])])
 
     def _groups(self, outputs: np.ndarray) -> list[np.ndarray]:
-        """Features: the values, their squares, and their order statistics."""
+        """Features: the values, their products, their order statistics, their autocorrelation."""
         standard = squash((outputs - self.centre) / self.scale)
+        lagged = _autocorrelation(standard)
         if self.axes.size:
             standard = standard @ self.axes
         quantiles = squash((_quantiles(outputs) - self.quantile_centre) / self.quantile_scale)
         products = with_products(standard)[:, standard.shape[1] :] / 2
-        return [standard, products, quantiles]
+        return [standard, products, quantiles, lagged]
 
     def __call__(self, outputs: np.ndarray) -> np.ndarray:
         parts = np.array_split(outputs, 1 + len(outputs) // _ROWS)
@@ -93,6 +97,17 @@ def _quantiles(outputs: np.ndarray) -> np.ndarray:
     return sums / np.diff(starts, append=outputs.shape[1])
 
 
+def _autocorrelation(standard: np.ndarray) -> np.ndarray:
+    """The autocorrelation at short lags, and the log size of the values and of their steps."""
+    centred = standard - standard.mean(1, keepdims=True)
+    power = np.mean(centred**2, axis=1) + 1e-12
+    lags = range(1, min(_LAGS + 1, standard.shape[1]))
+    products = [np.einsum("nk,nk->n", centred[:, k:], centred[:, :-k]) for k in lags]
+    steps = np.square(np.diff(standard, axis=1, append=standard[:, -1:])).mean(1) + 1e-12
+    correlations = [3 * product / (standard.shape[1] * power) for product in products]
+    return np.column_stack([np.log(power), np.log(steps), *correlations])
+
+
 def _best_fit(groups: list[np.ndarray], targets: np.ndarray) -> tuple[np.ndarray, ...]:
     """For each target, the ridge fit on whichever groups of features predict it best."""
     features = np.hstack(groups)
@@ -100,7 +115,7 @@ def _best_fit(groups: list[np.ndarray], targets: np.ndarray) -> tuple[np.ndarray
     coefficients = np.zeros((features.shape[1], targets.shape[1]))
     intercept, held_out = np.zeros(targets.shape[1]), np.zeros_like(targets)
     error = np.full(targets.shape[1], np.inf)
-    for choice in ([0], [2], [0, 1], [0, 2], [0, 1, 2]):
+    for choice in ([0], [2], [2, 3], [0, 2, 3], [0, 1], [0, 1, 2, 3]):
         used = np.isin(labels, choice)
         fit = Ridge.fit(features[:, used], targets)
         better = fit.error < 0.99 * error

@@ -88,13 +88,17 @@ class Prior:
             filled += len(block)
         return theta
 
-    @cached_property
-    def _density(self) -> LogDensity:
-        for rv in self._structure.parameters:
+    def require_density(self) -> None:
+        """Refuse a prior that can only be drawn from."""
+        for rv in () if self.has_density else self._structure.parameters:
             if not has_density(rv):
                 raise UnsupportedModel(
                     f"The prior of {rv.name!r} has no density. Give it a `logp`, or use 'abc'."
                 )
+
+    @cached_property
+    def _density(self) -> LogDensity:
+        self.require_density()
         return LogDensity(self._structure, self._structure.parameters)
 
     @cached_property

@@ -19,6 +19,7 @@ from pymc_scientist.simulation.engine import Engine, Runs
 from pymc_scientist.simulation.setup import Call, EngineOptions, open_engine
 
 Needs = Literal["likelihood", "simulator"]
+_FAIR_TRIAL = 20  # prior runs, after which a method cannot go on if all have failed
 
 
 class Problem:
@@ -170,7 +171,8 @@ class Problem:
         """The next ``n`` runs from the prior. A store shares these between all methods."""
         self.engine.admit(n)
         runs = self.engine.fulfil(self.engine.ledger.prior(n, self._prior_stream))
-        self.engine.require_success()
+        if self.engine.tally.seen >= _FAIR_TRIAL:
+            self.engine.require_success()
         return runs
 
     def run_round(
@@ -195,14 +197,17 @@ class Problem:
         density = np.full(len(theta), np.nan) if log_proposal is None else log_proposal
         return self.engine.fulfil(self.engine.ledger.round(theta, proposal, density))
 
-    def earlier_runs(self, limit: int, *, with_density: bool = False) -> list[Runs]:
+    def earlier_runs(
+        self, limit: int, *, with_density: bool = False, proposals: Sequence[str] | None = None
+    ) -> list[Runs]:
         """Up to ``limit`` runs that earlier calls left in the store. Ask once, after `prior_runs`.
 
         Rounds that were aimed at the same data count towards the budget, so a larger budget
-        adds to them. ``with_density`` keeps to rounds whose ``log_proposal`` is known.
+        adds to them. ``with_density`` keeps to rounds whose ``log_proposal`` is known, and
+        ``proposals`` to rounds of those names.
         """
         runs = []
-        for request in self.engine.ledger.earlier(limit):
+        for request in self.engine.ledger.earlier(limit, proposals):
             unknown = request.proposal != "prior" and np.isnan(request.log_proposal).any()
             affordable = request.finished.all() or len(request.runs) <= self.simulations_left
             if affordable and not (with_density and unknown):

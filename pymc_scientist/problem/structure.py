@@ -86,11 +86,18 @@ class Structure:
         """The columns of a matrix of raw simulator outputs."""
         return Layout([Slot(rv.name, self.data[rv.name].shape, rv.dtype) for rv in self.observed])
 
+    def _by_name(self, observed: Any) -> Any:
+        named = hasattr(observed, "keys") and not isinstance(observed, pd.Series)
+        return observed if named else {self.data_layout.names[0]: observed}
+
+    def is_batch(self, observed: Any) -> bool:
+        """Whether the data have a leading axis of data sets."""
+        observed, slots = self._by_name(observed), self.data_layout.slots
+        return any(np.ndim(observed[s.name]) > len(s.shape) for s in slots if s.name in observed)
+
     def data_matrix(self, observed: Any) -> np.ndarray:
         """Data sets, given by name or as the one observed array, as a matrix (n, outputs)."""
-        layout = self.data_layout
-        if isinstance(observed, pd.Series) or not hasattr(observed, "keys"):
-            observed = {layout.names[0]: observed}
+        layout, observed = self.data_layout, self._by_name(observed)
         for name in observed:
             one_of("observed variable", name, layout.names)
         matrix = layout.as_matrix(observed)

@@ -20,7 +20,7 @@ class Summary:
             raise TypeError(f"`summary` must be a function of one data set, not {function!r}.")
         self._structure, self._layout = structure, structure.data_layout
         self._function = function or _default_summary(structure)
-        self.is_raw = self._function is None
+        self.is_users, self.is_raw = function is not None, self._function is None
         self.size = self._apply(self._layout.as_matrix(structure.data)).shape[1]
         self.labels = (
             self._layout.labels if self.is_raw else [f"summary[{k}]" for k in range(self.size)]

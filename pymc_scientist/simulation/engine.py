@@ -67,6 +67,7 @@ class Tally:
     replayed: int = 0
     failed: int = 0
     failed_theta: list[np.ndarray] = field(default_factory=list)
+    first_run: tuple[int, np.ndarray, np.ndarray] | None = None  # its seed, parameters, outputs
 
 
 class Engine:
@@ -186,6 +187,8 @@ class Engine:
             self._watched[block.run] = WatchedRun(
                 block.theta, outputs, *report.snapshots[block.run]
             )
+            if block.run == 0:
+                self.tally.first_run = (self.ledger.seed, block.theta, outputs)
             watched = list(self._watched.values())
             if len(watched) == WATCHED_RUNS and all(np.isfinite(w.outputs).all() for w in watched):
                 check_randomness(*watched)

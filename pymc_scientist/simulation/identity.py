@@ -45,7 +45,7 @@ class Identity:
         if self.log_prior and about["log_prior"]:
             same = np.allclose(self.log_prior(probes), about["log_prior"], rtol=1e-7, atol=1e-7)
         else:
-            same = _agree(probes, self.probes)
+            same = agree(probes, self.probes)
         return None if same else "its prior is different"
 
 
@@ -73,11 +73,11 @@ def verify_simulator(store: Store, source: str, replay: Replay | None) -> None:
         theta = store.requests(runs)[0]
         picks = _to_replay(theta, outputs, extra=2 if edited else 1)
         replayed = replay(runs[picks], theta[picks])
-        changed = [k for k, row in enumerate(replayed) if not _agree(row, outputs[picks[k]])]
+        changed = [k for k, row in enumerate(replayed) if not agree(row, outputs[picks[k]])]
         if not changed:
             return
         suspect = picks[changed[:1]]
-        if _agree(replay(runs[suspect], theta[suspect])[0], replayed[changed[0]]):
+        if agree(replay(runs[suspect], theta[suspect])[0], replayed[changed[0]]):
             raise refuse(store, f"the simulator gives another output for run {runs[suspect[0]]}")
         warnings.warn(
             "The simulator does not repeat a run from its seed, so only its source text was "
@@ -100,6 +100,6 @@ def _to_replay(theta: np.ndarray, outputs: np.ndarray, extra: int) -> np.ndarray
     return np.array(picks)
 
 
-def _agree(a: np.ndarray, b: np.ndarray) -> bool:
+def agree(a: np.ndarray, b: np.ndarray) -> bool:
     """Equal, but for the rounding that differs between machines."""
     return a.shape == b.shape and np.allclose(a, b, rtol=1e-7, atol=0, equal_nan=True)

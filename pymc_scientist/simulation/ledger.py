@@ -8,7 +8,7 @@ A run's number fixes its seed. There are three kinds of request, each reused in 
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -52,7 +52,7 @@ class Ledger:
         self._runs += len(theta)
         return Request(runs, theta, np.zeros(len(theta), bool), log_proposal, proposal)
 
-    def earlier(self, limit: int) -> list[Request]:
+    def earlier(self, limit: int, proposals: Sequence[str] | None) -> list[Request]:
         return []
 
 
@@ -121,7 +121,7 @@ class StoredLedger(Ledger):
             runs = self.store.add_round(self._call, "round", proposal, theta, log_proposal)
         return self._read(runs, proposal)
 
-    def earlier(self, limit: int) -> list[Request]:
+    def earlier(self, limit: int, proposals: Sequence[str] | None) -> list[Request]:
         """Rounds aimed at the same data are charged to the budget; all other runs are free."""
         before = f"rounds.id <= {self._rounds_before}"
         spans = self._spans(f"kind = 'round' AND {before}")
@@ -131,6 +131,8 @@ class StoredLedger(Ledger):
         )
         requests = []
         for runs, proposal, data in spans:
+            if proposals is not None and proposal not in proposals:
+                continue
             request = self._read(runs[:limit], proposal, charged=data == self._data)
             # The finished part of a round would favour the runs that finish soonest.
             if len(request.runs) and (request.charged or request.finished.all()):

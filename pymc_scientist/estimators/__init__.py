@@ -1,0 +1,1 @@
+"""What `train` returns: fitted surrogates and networks that can be sampled and saved."""

@@ -1,0 +1,190 @@
+"""A fitted estimator, tied to the model that it was trained for."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pymc_scientist.archive import write_archive
+from pymc_scientist.estimators.provenance import Provenance
+from pymc_scientist.problem.compiled import compile_model
+from pymc_scientist.problem.problem import Problem
+from pymc_scientist.results import (
+    Draws,
+    Spending,
+    annotate,
+    batch_to_datatree,
+    record_dataset,
+    resample_chains,
+    to_datatree,
+)
+from pymc_scientist.simulation.identity import agree
+from pymc_scientist.validation import Seed, require_memory, resolve_seed, whole_number
+
+
+@dataclass(kw_only=True, repr=False)
+class Estimator:
+    """What `train` returns. Using it costs no simulations.
+
+    Subclasses are dataclasses of arrays, and implement `draw` and `log_density`.
+
+    Attributes
+    ----------
+    amortised : bool
+        Whether it answers for any data set of the model, or only the one it was fitted around.
+    """
+
+    amortised: bool = False
+    notes: dict[str, Any] = field(default_factory=dict)
+    provenance: Provenance = field(default=None)  # type: ignore[assignment]
+    problem: Problem = field(default=None, compare=False)  # type: ignore[assignment]
+
+    def draw(
+        self, problem: Problem, draws: int, chains: int, rng: np.random.Generator, **options: Any
+    ) -> Draws:
+        """Draw from the posterior for ``problem.observed``."""
+        raise NotImplementedError
+
+    def log_density(self, problem: Problem, theta: np.ndarray) -> np.ndarray:
+        """The normalised log posterior for ``problem.observed``: (n, parameters) to (n,)."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        origin = self.provenance
+        return f"<{origin.method} estimator, {origin.spending.counts['simulations']:,} simulations>"
+
+    @property
+    def record(self) -> xr.Dataset:
+        """The record of its training, as in a result's group for the method."""
+        return record_dataset(self.problem, self.notes)
+
+    def sample(
+        self,
+        observed: Mapping[str, Any] | None = None,
+        *,
+        draws: int = 1000,
+        chains: int = 4,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        **options: Any,
+    ) -> xr.DataTree:
+        """Draw from the posterior.
+
+        Parameters
+        ----------
+        observed : mapping, optional
+            Data by variable name; by default the model's own. With a leading axis of many data
+            sets, each variable of the result gains a dimension ``dataset`` after ``draw``.
+        draws, chains, random_seed, progressbar
+            As for `pymc_scientist.sample`.
+        **options
+            ``sampler``, for estimators of a likelihood or ratio: "tempered" (the default),
+            "mcmc", "importance" or "nested".
+        """
+        started, seed = time.perf_counter(), resolve_seed(random_seed)
+        draws, chains = whole_number("draws", draws), whole_number("chains", chains)
+        rng, method = np.random.default_rng(seed), self.provenance.method
+        structure = self.problem.structure
+        if observed is not None and structure.is_batch(observed):
+            problem, data = self._current(progressbar), structure.data_matrix(observed)
+            theta = self.draw_many(data, draws * chains, rng, **options)
+            tree = batch_to_datatree(problem, theta, data, draws, chains)
+        else:
+            problem = self.problem_for(observed, progressbar)
+            result = self.answer(problem, draws, chains, rng, **options)
+            tree = to_datatree(problem, result, method, draws, chains, rng)
+        seconds = time.perf_counter() - started
+        return annotate(tree, problem, method, seed, seconds, self.provenance.spending)
+
+    def answer(
+        self, problem: Problem, draws: int, chains: int, rng: np.random.Generator, **options: Any
+    ) -> Draws:
+        """`draw`, with the record of the training added."""
+        result = self.draw(problem, draws, chains, rng, **options)
+        result.record = {**self.notes, **result.record}
+        return result
+
+    def draw_many(
+        self, data: np.ndarray, count: int, rng: np.random.Generator, **options: Any
+    ) -> np.ndarray:
+        """Map raw data sets (n, outputs) to independent draws (n, count, parameters)."""
+        require_memory(4 * len(data) * count * self.problem.layout.size, "So many draws")
+        batches = []
+        for row in data:
+            problem = self.problem_for(self.problem.structure.data_layout.unpack(row))
+            result = self.draw(problem, count, 1, rng, **options)
+            batches.append(resample_chains(problem, result, count, 1, rng)[0][0])
+        return np.array(batches)
+
+    def log_prob(self, values: Any, observed: Mapping[str, Any] | None = None) -> np.ndarray:
+        """The normalised log posterior density, in the parameters' own units.
+
+        Parameters
+        ----------
+        values : mapping of names to arrays (n, ...), or array (n, parameters)
+        observed : mapping, optional
+            One data set; by default the model's own.
+
+        Returns
+        -------
+        ndarray, shape (n,)
+            Minus infinity outside the prior's support.
+        """
+        return self.log_density(self.problem_for(observed), self.problem.layout.as_matrix(values))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it to one file, which `pymc_scientist.load` reads. The file holds no code."""
+        write_archive(path, self)
+
+    def bind(self, problem: Problem, method: str, spending: Spending) -> None:
+        """Tie a newly trained estimator to its model."""
+        self.problem, self.provenance = problem, Provenance.of(problem, method, spending)
+
+    def restore(self, model: pm.Model, summary: Callable[..., Any] | None, **modules: Any) -> None:
+        """Tie a loaded estimator to its model again, or refuse."""
+        origin = self.provenance
+        problem = Problem(model, var_names=origin.var_names, summary=summary)
+        origin.require_same_model(problem)
+        if summary is not None or not origin.has_summary:
+            summaries = problem.summary(origin.data[None])[0]
+            if not agree(summaries, origin.summaries):
+                raise ValueError("This estimator was trained with another `summary`.")
+        self.problem = problem
+
+    def _current(self, progressbar: bool) -> Problem:
+        """The problem with the model's present data; refuses if other settings have changed."""
+        problem = copy(self.problem)
+        problem.progressbar = progressbar
+        compiled = compile_model(problem.model, problem.var_names, simulate_latents=True)
+        if compiled is not problem.compiled:
+            now = Problem(problem.model, var_names=problem.var_names)
+            self.provenance.require_same_model(now)
+            problem = problem.with_data(now.data)
+        return problem
+
+    def problem_for(self, observed: Mapping[str, Any] | None, progressbar: bool = False) -> Problem:
+        """The problem for one data set, if this estimator can answer for it."""
+        problem = self._current(progressbar)
+        if observed is not None:
+            problem = problem.with_data(observed)
+        if np.array_equal(problem.structure.data_matrix(problem.data)[0], self.provenance.data):
+            problem.observed = self.provenance.summaries
+        else:
+            self.require_amortised()
+        return problem
+
+    def require_amortised(self) -> None:
+        """Refuse unless it can answer for new data."""
+        if not self.amortised:
+            raise ValueError(
+                f"This {self.provenance.method!r} estimator was fitted around one data set and "
+                "says nothing of others. Train 'npe' in one round to serve any data."
+            )
+        if self.provenance.has_summary and not self.problem.summary.is_users:
+            raise ValueError("New data need the summary again: `pms.load(path, summary=...)`.")

@@ -1,0 +1,146 @@
+"""Gaussian-process surrogates: what each models, and how that becomes a likelihood."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import log_ndtr
+
+from pymc_scientist.archive import stored
+from pymc_scientist.estimators.likelihood import LikelihoodEstimator
+from pymc_scientist.numerics.gaussian_process import GaussianProcesses, Prediction
+from pymc_scientist.numerics.scaling import Scaler, squash
+from pymc_scientist.numerics.success import SuccessModel
+from pymc_scientist.problem.problem import Problem
+
+
+@stored
+@dataclass
+class Inputs:
+    """Parameters scaled to their prior, then the logs of the positive ones.
+
+    Only the noise reads the logs: it is often a power of one parameter.
+    """
+
+    scaler: Scaler
+    positive: np.ndarray
+    log_scaler: Scaler
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Inputs":
+        draws = problem.sample_prior(4096, np.random.default_rng(0))
+        scaler = Scaler.fit(draws)
+        positive = (draws.min(0) > 0) & (scaler.power > 0)
+        return cls(scaler, positive, Scaler.fit(np.log(draws[:, positive]), powers=False))
+
+    def __call__(self, theta: np.ndarray) -> np.ndarray:
+        logs = np.log(np.maximum(theta[:, self.positive], 1e-300))
+        return np.hstack([self.scaler(theta), squash(self.log_scaler(logs), knee=3)])
+
+
+@stored
+@dataclass
+class SummaryReading:
+    """A Gaussian likelihood of the summaries, widened by the surrogate's own uncertainty."""
+
+    observed: np.ndarray  # (k,)
+    whitening: np.ndarray  # (k, k), the inverse root of the noise's correlation
+
+    def log_likelihood(self, prediction: Prediction) -> np.ndarray:
+        spread = np.sqrt(prediction.noise + prediction.variance)
+        white = ((self.observed - prediction.mean) / spread) @ self.whitening.T
+        return -0.5 * np.square(white).sum(1) - np.log(spread).sum(1)
+
+    def cost(self, prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
+        """The squared standardised distance from the data."""
+        gaps = (self.observed - prediction.mean) ** 2 / prediction.noise
+        doubt = prediction.variance / prediction.noise
+        return gaps.sum(1), np.sqrt((4 * gaps * doubt + 2 * doubt**2).sum(1))
+
+
+@stored
+@dataclass
+class DiscrepancyReading:
+    """A kernel of the predicted discrepancy, or the chance of falling under a threshold.
+
+    A kernel is held as a table, so that a user's function survives saving.
+    """
+
+    threshold: float
+    table: np.ndarray | None  # (2, n): values of the modelled quantity, and their log likelihood
+
+    def log_likelihood(self, prediction: Prediction) -> np.ndarray:
+        mean, spread = prediction.mean[:, 0], np.sqrt(prediction.noise + prediction.variance)[:, 0]
+        if self.table is None:
+            return log_ndtr((self.threshold - mean) / spread)
+        return np.interp(mean, self.table[0], self.table[1])
+
+    def cost(self, prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
+        return prediction.mean[:, 0], np.sqrt(prediction.variance[:, 0])
+
+
+@stored
+@dataclass
+class RatioReading:
+    """The modelled quantity is the log ratio itself."""
+
+    def log_likelihood(self, prediction: Prediction) -> np.ndarray:
+        return prediction.mean[:, 0]
+
+    def cost(self, prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
+        return -prediction.mean[:, 0], np.sqrt(prediction.variance[:, 0])
+
+
+Reading = SummaryReading | DiscrepancyReading | RatioReading
+
+
+@stored
+@dataclass(repr=False)
+class Surrogate(LikelihoodEstimator):
+    """What ``train("bolfi")`` and ``train("lfire")`` return."""
+
+    inputs: Inputs
+    process: GaussianProcesses
+    reading: Reading
+    outputs: list[str]  # the names of the modelled quantities
+    units: Scaler | None = None  # how those were scaled
+    success: SuccessModel | None = None
+    box: np.ndarray | None = None  # (2, parameters), outside which nothing was learned
+
+    def surrogate(self, problem: Problem, theta: np.ndarray) -> np.ndarray:
+        inputs = self.inputs(theta)
+        values = self.reading.log_likelihood(self.process.predict(inputs))
+        if self.success is not None:
+            values = values + self.success.log_chance(inputs[:, : theta.shape[1]])
+        if self.box is not None:
+            values[np.any((theta < self.box[0]) | (theta > self.box[1]), axis=1)] = -np.inf
+        return values
+
+    @property
+    def points(self) -> xr.Dataset:
+        """The evaluated points in order: their ``parameters``, and the ``round`` (0 is initial)."""
+        return self.record[["parameters", "round"]]
+
+    def predict(self, values: Any) -> xr.Dataset:
+        """The predicted summaries, discrepancy or log ratio.
+
+        Parameters
+        ----------
+        values : mapping of names to arrays (n, ...), or array (n, parameters)
+
+        Returns
+        -------
+        xarray.Dataset
+            Over (point, output): the ``mean``, its standard deviation ``sd``, and ``noise_sd``,
+            the spread of one evaluation. A summary that was modelled through its root or
+            logarithm is mapped back, so its ``mean`` is a median.
+        """
+        prediction = self.process.predict(self.inputs(self.problem.layout.as_matrix(values)))
+        undo = self.units.inverse if self.units else np.asarray
+        columns = {"mean": undo(prediction.mean)}
+        for name, variance in (("sd", prediction.variance), ("noise_sd", prediction.noise)):
+            sd = np.sqrt(variance)
+            columns[name] = (undo(prediction.mean + sd) - undo(prediction.mean - sd)) / 2
+        variables = {name: (("point", "output"), column) for name, column in columns.items()}
+        return xr.Dataset(variables, {"output": self.outputs})

@@ -1,0 +1,73 @@
+"""Choosing where to simulate next, among candidates.
+
+A batch is filled by kriging believer: each choice is taken as observed at its predicted mean,
+which leaves the means alone and shrinks the variances near it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from pymc_scientist.numerics.gaussian_process import GaussianProcesses, Prediction
+from pymc_scientist.validation import number_between, one_of
+
+# Maps a prediction to the mean and standard deviation of what is minimised, each (n,).
+Cost = Callable[[Prediction], tuple[np.ndarray, np.ndarray]]
+
+
+@dataclass
+class Acquisition:
+    """A rule, with ``kappa`` for "lcb" and ``xi`` for "ei" and "pi"."""
+
+    rule: str
+    kappa: float
+    xi: float
+
+    def __post_init__(self) -> None:
+        one_of("acquisition", self.rule, ("uncertainty", "lcb", "ei", "pi"))
+        for name in ("kappa", "xi"):
+            if getattr(self, name) != 0:
+                number_between(name, getattr(self, name), 0)
+
+    def optimism(self, mean: np.ndarray, sd: np.ndarray, best: float) -> np.ndarray:
+        """How promising each point is as the minimum."""
+        if self.rule == "lcb":
+            return self.kappa * sd - mean
+        z = (best - mean - self.xi) / (sd + 1e-300)
+        if self.rule == "pi":
+            return z
+        return sd * (z * special.ndtr(z) + np.exp(-0.5 * z.clip(-40, 40) ** 2) / np.sqrt(2 * np.pi))
+
+    def choose(
+        self,
+        process: GaussianProcesses,
+        candidates: np.ndarray,
+        cost: Cost,
+        best: float,
+        count: int,
+    ) -> np.ndarray:
+        """The indices of ``count`` candidates, which stand for the posterior.
+
+        "uncertainty" takes the one that most shrinks the surrogate's variance, in units of its
+        noise, summed over all candidates. ``best`` is the least cost among evaluated points.
+        """
+        prediction, noise = process.predict(candidates), process.noise(candidates)
+        white = process.features(candidates) @ process.root / np.sqrt(noise)[..., None]
+        chosen: list[int] = []
+        for _ in range(min(count, len(candidates))):
+            relative = np.einsum("knm,knm->kn", white, white)
+            if self.rule == "uncertainty":
+                shared = np.einsum("knm,knm->kn", white @ (white.mT @ white), white)
+                score = (shared / (1 + relative)).sum(0)
+            else:
+                score = self.optimism(*cost(prediction), best)
+            score[chosen] = -np.inf
+            chosen.append(pick := int(score.argmax()))
+            direction, total = white[:, pick, :, None], 1 + relative[:, pick, None, None]
+            overlap = white @ direction
+            removed = (overlap**2 / total)[..., 0].T * prediction.noise
+            prediction.variance = (prediction.variance - removed).clip(0)
+            white = white - overlap * direction.mT / (total + np.sqrt(total))
+        return np.array(chosen)

@@ -1,0 +1,1 @@
+"""Torch modules and their training. Imported only when a network is needed."""

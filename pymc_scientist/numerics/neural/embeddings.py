@@ -1,0 +1,49 @@
+"""Networks that learn summaries: each maps data sets (n, rows, ...) to (n, features)."""
+
+import torch
+from torch import Tensor, nn
+
+_WIDTH = 32
+_FEATURES = 12
+
+
+def _head(inputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _FEATURES))
+
+
+class SetEmbedding(nn.Module):
+    """The same for any order of the rows: a network on each row, then their mean."""
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        self.rows = nn.Sequential(
+            nn.Linear(columns, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _WIDTH), nn.SiLU()
+        )
+        self.head = _head(_WIDTH)
+
+    def forward(self, data: Tensor) -> Tensor:
+        return self.head(self.rows(data.reshape(*data.shape[:2], -1)).mean(1))
+
+
+class SeriesEmbedding(nn.Module):
+    """Strided convolutions along the rows, averaged over time at each resolution."""
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Conv1d(channels, _WIDTH // 2, 5, stride=stride, padding=2)
+            for channels, stride in ((columns + 1, 1), (_WIDTH // 2, 2), (_WIDTH // 2, 3))
+        )
+        self.head = _head(3 * _WIDTH // 2)
+
+    def forward(self, data: Tensor) -> Tensor:
+        x = data.reshape(*data.shape[:2], -1).mT
+        time = torch.linspace(-1, 1, x.shape[2], device=x.device).expand(len(x), 1, -1)
+        x, pooled = torch.cat([x, time], dim=1), []
+        for layer in self.layers:
+            x = nn.functional.silu(layer(x))
+            pooled.append(x.mean(2))
+        return self.head(torch.cat(pooled, dim=1))
+
+
+EMBEDDINGS = {"set": SetEmbedding, "series": SeriesEmbedding}
