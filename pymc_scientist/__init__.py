@@ -9,8 +9,11 @@ from pymc_scientist.errors import (
     StoreError,
     UnsupportedModel,
 )
+from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.forward import simulate
-from pymc_scientist.inference import document_methods, sample
+from pymc_scientist.inference import document_methods, sample, train
+from pymc_scientist.loading import load
+from pymc_scientist.priors.learned import LearnedPrior
 from pymc_scientist.problem.marking import batched
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
@@ -25,6 +28,8 @@ from pymc_scientist.registry import methods  # noqa: E402
 
 __all__ = [
     "Draws",
+    "Estimator",
+    "LearnedPrior",
     "MisspecificationWarning",
     "PendingSimulations",
     "Problem",
@@ -34,8 +39,10 @@ __all__ = [
     "StoreError",
     "UnsupportedModel",
     "batched",
+    "load",
     "methods",
     "register",
     "sample",
     "simulate",
+    "train",
 ]
