@@ -2,6 +2,9 @@
 
 from importlib import import_module
 
+from pymc_scientist.diagnostics.agreement import agreement
+from pymc_scientist.diagnostics.calibration import calibrate, verdict
+from pymc_scientist.diagnostics.prediction import predict
 from pymc_scientist.errors import (
     MisspecificationWarning,
     PendingSimulations,
@@ -13,11 +16,23 @@ from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.forward import simulate
 from pymc_scientist.inference import document_methods, sample, train
 from pymc_scientist.loading import load
+from pymc_scientist.plots.densities import plot_posteriors, plot_prior
+from pymc_scientist.plots.fitting import (
+    plot_calibration,
+    plot_losses,
+    plot_particles,
+    plot_surrogate,
+)
+from pymc_scientist.plots.science import plot_designs, plot_predictive, plot_probabilities
 from pymc_scientist.priors.learned import LearnedPrior
 from pymc_scientist.problem.marking import batched
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
 from pymc_scientist.results import Draws
+from pymc_scientist.science.comparison import compare, predict_average
+from pymc_scientist.science.design import rank_designs
+from pymc_scientist.science.history import History
+from pymc_scientist.science.study import Study
 from pymc_scientist.simulation.engine import Runs
 from pymc_scientist.simulation.store import Store
 
@@ -29,6 +44,7 @@ from pymc_scientist.registry import methods  # noqa: E402
 __all__ = [
     "Draws",
     "Estimator",
+    "History",
     "LearnedPrior",
     "MisspecificationWarning",
     "PendingSimulations",
@@ -37,12 +53,29 @@ __all__ = [
     "SimulatorError",
     "Store",
     "StoreError",
+    "Study",
     "UnsupportedModel",
+    "agreement",
     "batched",
+    "calibrate",
+    "compare",
     "load",
     "methods",
+    "plot_calibration",
+    "plot_designs",
+    "plot_losses",
+    "plot_particles",
+    "plot_posteriors",
+    "plot_predictive",
+    "plot_prior",
+    "plot_probabilities",
+    "plot_surrogate",
+    "predict",
+    "predict_average",
+    "rank_designs",
     "register",
     "sample",
     "simulate",
     "train",
+    "verdict",
 ]

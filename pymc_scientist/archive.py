@@ -49,7 +49,8 @@ def write_archive(path: str | os.PathLike[str], content: Any) -> None:
             arrays[name := f"array_{len(arrays)}"] = value
             return {"array": name}
         if _CLASSES.get(type(value).__name__) is type(value):
-            kept = {f.name: encode(getattr(value, f.name)) for f in fields(value) if f.compare}
+            instance: Any = value
+            kept = {f.name: encode(getattr(value, f.name)) for f in fields(instance) if f.compare}
             return {"class": type(value).__name__, "fields": kept}
         if isinstance(value, dict):
             return {"dict": {key: encode(item) for key, item in value.items()}}

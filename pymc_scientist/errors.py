@@ -1,5 +1,8 @@
 """Errors and warnings that callers may want to catch."""
 
+import os
+import warnings
+
 
 class UnsupportedModel(ValueError):
     """This method cannot give the right answer for this model."""
@@ -19,3 +22,8 @@ class PendingSimulations(RuntimeError):
 
 class MisspecificationWarning(UserWarning):
     """The observed data do not look like anything that the hypothesis produces."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, pointing at the user's own line."""
+    warnings.warn(message, category, 2, skip_file_prefixes=(os.path.dirname(__file__) + os.sep,))

@@ -157,9 +157,11 @@ class Fit:
             key=self._key({**method.defaults, **options}),
         ) as engine:
             result = method.function(self.problem, **supplied, **options)
-        self.spending = Spending.of(engine)
+        self.spending = Spending.of(engine, self.problem.summary.labels)
         if isinstance(result, Estimator):
-            result.bind(self.problem, method.name, self.spending)
+            result.bind(
+                self.problem, method.name, time.perf_counter() - self.started, self.spending
+            )
         return result
 
     def _key(self, options: Mapping[str, Any]) -> str:

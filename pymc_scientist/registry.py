@@ -1,7 +1,6 @@
 """The methods that `pymc_scientist.sample` can run, built in or from other packages."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from importlib.metadata import EntryPoint, entry_points
@@ -9,6 +8,7 @@ from typing import Any, get_args
 
 import pandas as pd
 
+from pymc_scientist.errors import warn
 from pymc_scientist.problem.problem import Needs
 from pymc_scientist.simulation.setup import EngineOptions
 from pymc_scientist.validation import check_keywords, one_of
@@ -16,7 +16,15 @@ from pymc_scientist.validation import check_keywords, one_of
 ENTRY_POINT_GROUP = "pymc_scientist.methods"
 ENGINE_OPTIONS = tuple(option.name for option in fields(EngineOptions))
 _SUPPLIED = ("draws", "chains", "rng")
-_RESERVED = ("posterior", "prior", "sample_stats", "observed_data", "constant_data", "failed_runs")
+_RESERVED = (
+    "posterior",
+    "prior",
+    "sample_stats",
+    "observed_data",
+    "constant_data",
+    "failed_runs",
+    "misspecification",
+)
 
 
 @dataclass(frozen=True)
@@ -46,12 +54,16 @@ class Method:
     def passes_options_on(self) -> bool:
         return any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
 
+    @property
+    def known_options(self) -> set[str]:
+        """Its own options, and the shared ones that apply to it."""
+        simulating = ("simulations", "summary", *ENGINE_OPTIONS)
+        return {*self.defaults, "var_names", *(simulating if self.needs == "simulator" else ())}
+
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Refuse an unknown or missing option."""
-        simulating = ("simulations", "summary", *ENGINE_OPTIONS)
-        known = {*self.defaults, "var_names", *(simulating if self.needs == "simulator" else ())}
         if not self.passes_options_on:
-            known |= {"model", "draws", "chains", "random_seed", "progressbar"}
+            known = self.known_options | {"model", "draws", "chains", "random_seed", "progressbar"}
             check_keywords(self.name, options, extra=known)
         for name, default in self.defaults.items():
             if default is inspect.Parameter.empty and name not in options:
@@ -133,7 +145,7 @@ def methods() -> pd.DataFrame:
         try:
             _load(entry)
         except ImportError as error:
-            warnings.warn(str(error), stacklevel=2)
+            warn(str(error))
     rows = {
         name: {
             "needs": method.needs,

@@ -1,6 +1,5 @@
 """What a method returns, and how that becomes ArviZ data."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -11,6 +10,9 @@ import xarray as xr
 from arviz_base import dict_to_dataset
 
 from pymc_scientist.archive import stored
+from pymc_scientist.errors import warn
+from pymc_scientist.misspecification import check_data
+from pymc_scientist.numerics.typicality import Typicality
 from pymc_scientist.numerics.weights import effective_size, normalise, systematic_resample
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.problem.structure import Structure
@@ -88,10 +90,9 @@ def to_datatree(
     """Resample a method's answer into chains, and name everything as the model does."""
     theta, weight_ess = resample_chains(problem, result, draws, chains, rng)
     if weight_ess < min(_FEW, draws * chains / 2):
-        warnings.warn(
+        warn(
             f"The draws of {method!r} are worth about {weight_ess:.0f} independent ones. "
-            "Give it more particles or simulations, or use an adaptive method.",
-            stacklevel=3,
+            "Give it more particles or simulations, or use an adaptive method."
         )
     structure, posterior = problem.structure, _reported(problem, theta, problem.data)
     is_copy = np.zeros((chains, draws), bool)
@@ -155,12 +156,15 @@ def record_dataset(problem: Problem, record: Mapping[str, Any]) -> xr.Dataset:
 
 
 def named_dataset(
-    structure: Structure, arrays: Mapping[str, np.ndarray], sample_dims: tuple[str, ...]
+    structure: Structure,
+    arrays: Mapping[str, np.ndarray],
+    sample_dims: tuple[str, ...],
+    coords: Mapping[str, Any] | None = None,
 ) -> xr.Dataset:
     """Arrays of the model's variables, with its dims and coords after the sample dimensions."""
     return dict_to_dataset(
         dict(arrays),
-        coords=structure.coords,
+        coords=structure.coords if coords is None else dict(coords),
         dims={name: list(dims) for name, dims in structure.dims.items()},
         sample_dims=list(sample_dims),
         attrs={
@@ -183,14 +187,16 @@ def data_groups(structure: Structure, data: Mapping[str, np.ndarray]) -> dict[st
 @stored
 @dataclass
 class Spending:
-    """The simulations behind a result: counts for its attributes, and where runs failed."""
+    """The simulations behind a result: their counts, failures, and a yardstick for the data."""
 
     counts: dict[str, int] = field(default_factory=lambda: {"simulations": 0})
     failed_theta: np.ndarray | None = None
     first_run: tuple[int, np.ndarray, np.ndarray] | None = None
+    typicality: Typicality | None = None
+    labels: list[str] = field(default_factory=list)  # of the summaries
 
     @classmethod
-    def of(cls, engine: Engine) -> "Spending":
+    def of(cls, engine: Engine, labels: list[str]) -> "Spending":
         tally = engine.tally
         counts = {
             "simulations": tally.charged,
@@ -199,16 +205,27 @@ class Spending:
             "simulations_replayed": tally.replayed,
             "simulations_retried": engine.dispatcher.retried if engine.dispatcher else 0,
         }
-        return cls(counts, np.vstack(tally.failed_theta) if tally.failed else None, tally.first_run)
+        failed = np.vstack(tally.failed_theta) if tally.failed else None
+        typicality = Typicality.of(np.vstack(tally.earliest + tally.latest)) if tally.seen else None
+        return cls(counts, failed, tally.first_run, typicality, labels)
 
 
 def annotate(
-    tree: xr.DataTree, problem: Problem, method: str, seed: int, seconds: float, spending: Spending
+    tree: xr.DataTree,
+    problem: Problem,
+    method: str,
+    seed: int,
+    seconds: float,
+    spending: Spending,
+    summaries: np.ndarray | None = None,
 ) -> xr.DataTree:
-    """Record on a result how it was made."""
+    """Record how a result was made, and how usual its data (or a batch's ``summaries``) are."""
     tree["posterior"].attrs.update(
         method=method, random_seed=seed, sampling_time=seconds, **spending.counts
     )
+    if spending.typicality is not None:
+        summaries = problem.observed if summaries is None else summaries
+        tree["misspecification"] = check_data(spending.typicality, summaries, spending.labels)
     if spending.failed_theta is not None:
         failed = problem.layout.unpack(spending.failed_theta)
         tree["failed_runs"] = named_dataset(problem.structure, failed, ("run",))

@@ -1,11 +1,11 @@
 """Sampling the prior times any likelihood, be it the model's own or a learned one."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from pymc_scientist.errors import warn
 from pymc_scientist.numerics.moves import Target
 from pymc_scientist.numerics.tempering import Tempered, temper
 from pymc_scientist.numerics.weights import effective_size, normalise
@@ -59,10 +59,9 @@ def tempered_draws(
             problem, log_likelihood, chains, particles, rng, advance=advance, **options
         )
     if run.correlation[-1] > 0.7:
-        warnings.warn(
+        warn(
             "The particles hardly moved at the last rung: the posterior has far-apart modes or "
-            "is hard to explore. Check R-hat, and raise `particles` or `moves` if it is high.",
-            stacklevel=2,
+            "is hard to explore. Check R-hat, and raise `particles` or `moves` if it is high."
         )
 
     def to_theta(points: np.ndarray) -> np.ndarray:

@@ -94,13 +94,15 @@ class Estimator:
         if observed is not None and structure.is_batch(observed):
             problem, data = self._current(progressbar), structure.data_matrix(observed)
             theta = self.draw_many(data, draws * chains, rng, **options)
+            summaries = problem.summary(data)
             tree = batch_to_datatree(problem, theta, data, draws, chains)
         else:
             problem = self.problem_for(observed, progressbar)
-            result = self.answer(problem, draws, chains, rng, **options)
+            result, summaries = self.answer(problem, draws, chains, rng, **options), None
             tree = to_datatree(problem, result, method, draws, chains, rng)
         seconds = time.perf_counter() - started
-        return annotate(tree, problem, method, seed, seconds, self.provenance.spending)
+        tree["posterior"].attrs["training_time"] = self.provenance.seconds
+        return annotate(tree, problem, method, seed, seconds, self.provenance.spending, summaries)
 
     def answer(
         self, problem: Problem, draws: int, chains: int, rng: np.random.Generator, **options: Any
@@ -142,9 +144,9 @@ class Estimator:
         """Write it to one file, which `pymc_scientist.load` reads. The file holds no code."""
         write_archive(path, self)
 
-    def bind(self, problem: Problem, method: str, spending: Spending) -> None:
+    def bind(self, problem: Problem, method: str, seconds: float, spending: Spending) -> None:
         """Tie a newly trained estimator to its model."""
-        self.problem, self.provenance = problem, Provenance.of(problem, method, spending)
+        self.problem, self.provenance = problem, Provenance.of(problem, method, seconds, spending)
 
     def restore(self, model: pm.Model, summary: Callable[..., Any] | None, **modules: Any) -> None:
         """Tie a loaded estimator to its model again, or refuse."""
@@ -161,9 +163,9 @@ class Estimator:
         """The problem with the model's present data; refuses if other settings have changed."""
         problem = copy(self.problem)
         problem.progressbar = progressbar
-        compiled = compile_model(problem.model, problem.var_names, simulate_latents=True)
+        compiled = compile_model(problem.users_model, problem.var_names, simulate_latents=True)
         if compiled is not problem.compiled:
-            now = Problem(problem.model, var_names=problem.var_names)
+            now = Problem(problem.users_model, var_names=problem.var_names)
             self.provenance.require_same_model(now)
             problem = problem.with_data(now.data)
         return problem

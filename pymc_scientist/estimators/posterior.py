@@ -61,7 +61,8 @@ class PosteriorModel:
         long = width > max(_MOST_SUMMARIES, 2 * y.shape[1]) or recipe.embedding is not None
         features, held_out = Features.fit(runs.summaries, y, reduce=long)
         keeps_raw = long and recipe.embedding is None and width <= min(200, len(y) / 50)
-        shape, scaler = (), None
+        shape: tuple[int, ...] = ()
+        scaler = None
         if recipe.embedding is not None:  # all rows share one scale, so that they stay alike
             shape = _raw_shape(problem)
             scaler = Scaler.fit(runs.summaries[:2000].reshape(-1, width // shape[0]))

@@ -19,6 +19,7 @@ class Provenance:
     """The training call, its data, and a description of its model."""
 
     method: str
+    seconds: float
     spending: Spending
     var_names: list[str]
     data: np.ndarray  # (outputs,), the raw observed data
@@ -29,13 +30,14 @@ class Provenance:
     witness: tuple[int, np.ndarray, np.ndarray] | None  # a seed, and run 0 from it
 
     @classmethod
-    def of(cls, problem: Problem, method: str, spending: Spending) -> "Provenance":
+    def of(cls, problem: Problem, method: str, seconds: float, spending: Spending) -> "Provenance":
         identity, witness = problem.compiled.identity(), spending.first_run
         if not identity.simulator.has_black_box:  # then many runs cost nothing
             theta = identity.probes[:32]
             witness = (0, theta, _replay(problem, 0, theta))
         return cls(
             method,
+            seconds,
             spending,
             problem.var_names,
             problem.structure.data_matrix(problem.data)[0],

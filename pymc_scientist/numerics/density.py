@@ -129,7 +129,7 @@ class ConditionalDensity:
             data["residual"] = data["residual"] + rng.uniform(-below, above)
         if pairs.weights is not None:
             data["weight"] = pairs.weights / pairs.weights.mean()
-        split = _split(len(y), self.config["members"], pairs.groups, held_out, rng)
+        split = validation_split(len(y), self.config["members"], pairs.groups, held_out, rng)
         self.network = building.build(self.config, recipe.modules, int(rng.integers(2**63)))
         history, self.weights = building.fit(
             self.network,
@@ -144,9 +144,10 @@ class ConditionalDensity:
         weight = data["weight"][split[1]] if "weight" in data else np.ones(split[1].shape)
         self.share = 1.0
         if recipe.estimator == "auto":
-            self.share = _share(
-                history.held_out, history.linear, weight, self.config["estimator"] == "mixture"
-            )
+            # Once the linear fit is known to be wrong, any gain on it will do.
+            doubts = 0 if linear.is_refuted(x[:rows], y[:rows]) and pairs.weights is None else 2
+            blend = self.config["estimator"] == "mixture"
+            self.share = network_share(history.held_out, history.linear, weight, blend, doubts)
         shift = (
             0.0
             if self.config["estimator"] == "ratio" or "below" in data
@@ -194,12 +195,14 @@ class ConditionalDensity:
         """The log density of y (n or 1, t, d) given x (n or 1, c), shape (n, t)."""
         rows, trials = max(len(pairs.x), len(pairs.y)), pairs.y.shape[1]
         step, parts = max(1, _ROWS_AT_ONCE // trials), []
+
+        def part(array: Any, start: int) -> Any:
+            return array if array is None or len(array) == 1 else array[start : start + step]
+
         for start in range(0, rows, step):
-            x, y, extra, raw = (
-                a if a is None or len(a) == 1 else a[start : start + step]
-                for a in (pairs.x, pairs.y, pairs.extra, pairs.raw)
-            )
-            parts.append(self._log_prob(Pairs(x, y, extra, raw, pairs.cells)))
+            x, y, extra, raw = (part(a, start) for a in (pairs.x, pairs.y, pairs.extra, pairs.raw))
+            cells = pairs.cells and (part(pairs.cells[0], start), part(pairs.cells[1], start))
+            parts.append(self._log_prob(Pairs(x, y, extra, raw, cells)))
         return np.concatenate(parts)
 
     def _log_prob(self, pairs: Pairs) -> np.ndarray:
@@ -228,7 +231,7 @@ class ConditionalDensity:
         return self.linear.mean(given.x)[:, None] + residuals @ self.linear.root.T
 
 
-def _split(
+def validation_split(
     rows: int, members: int, groups: np.ndarray | None, held_out: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Training and validation rows for each member; the members hold out different ones."""
@@ -242,13 +245,15 @@ def _split(
     return turns[:, count:], turns[:, :count]
 
 
-def _share(network: np.ndarray, linear: np.ndarray, weights: np.ndarray, blend: bool) -> float:
-    """The network's share: none unless its held-out gain stands clear of chance."""
+def network_share(
+    network: np.ndarray, linear: np.ndarray, weights: np.ndarray, blend: bool, doubts: float = 2
+) -> float:
+    """The network's share: none unless its held-out gain exceeds ``doubts`` standard errors."""
     network, linear, weights = network.ravel(), linear.ravel(), weights.ravel() / weights.sum()
     # Bounding the gains keeps a few wild rows from passing for noise in their mean.
     gains = np.clip(linear - network, -10, 10)
     gain = weights @ gains
-    if gain < 2 * np.linalg.norm(weights * (gains - gain)) + 1e-3:
+    if gain <= doubts * (np.linalg.norm(weights * (gains - gain)) + 5e-4):
         return 0.0
     if not blend:
         return 1.0

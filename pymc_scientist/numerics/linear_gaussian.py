@@ -6,7 +6,9 @@ import numpy as np
 
 from pymc_scientist.archive import stored
 from pymc_scientist.numerics.mixture import covariance_root
-from pymc_scientist.numerics.ridge import Ridge
+from pymc_scientist.numerics.ridge import Ridge, with_products
+
+_TESTED_ROWS = 50_000
 
 
 @stored
@@ -37,6 +39,14 @@ class LinearGaussian:
     def residual(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Standard normal where the fit is right."""
         return (y - self.mean(x)) @ np.linalg.inv(self.root).T
+
+    def is_refuted(self, x: np.ndarray, y: np.ndarray) -> bool:
+        """Whether a moment of the residuals departs from the fit's, far beyond chance."""
+        x, r = x[:_TESTED_ROWS], self.residual(x[:_TESTED_ROWS], y[:_TESTED_ROWS])
+        terms = np.column_stack([np.ones(len(x)), with_products(x - x.mean(0), most=6)])
+        moments = np.hstack([r, r**2 - 1, r**3 - 3 * r])
+        scores = terms.T @ moments / np.sqrt((terms**2).T @ moments**2 + 1e-300)
+        return bool(abs(scores).max() > 5)
 
     @property
     def log_determinant(self) -> float:

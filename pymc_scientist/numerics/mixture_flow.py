@@ -95,9 +95,8 @@ class MixtureFlow:
                 log_weights, intercept.T, np.moveaxis(slopes, 0, 2), log_scale.T
             )
         else:
-            conditionals = MaskedLayers(
-                *density.network.net.arrays(), (size, 3, density.network.components)
-            )
+            weights, biases = density.network.net.arrays()
+            conditionals = MaskedLayers(weights, biases, (size, 3, density.network.components))
         linear = density.linear
         return cls(linear.intercept, linear.root, density.y_centre, density.y_scale, conditionals)
 

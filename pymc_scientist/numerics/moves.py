@@ -120,8 +120,9 @@ class Mover:
 def _features(population: Population) -> np.ndarray:
     """Standardised coordinates and log likelihood, shape (d + 1, n)."""
     features = np.vstack([population.points.T, population.log_likelihood])
+    rounding = 1e-13 * abs(features).max(1, keepdims=True) + 1e-300  # a constant has no memory
     features -= features.mean(1, keepdims=True)
-    return features / (features.std(1, keepdims=True) + 1e-300)
+    return features / np.maximum(features.std(1, keepdims=True), rounding)
 
 
 def _largest_correlation(before: np.ndarray, after: np.ndarray) -> float:

@@ -19,7 +19,7 @@ from pymc_scientist.numerics.mixture_flow import MixtureFlow
 from pymc_scientist.priors.supports import Box, Support, SupportTransform
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Factor:
     """One variable's part of the flow: its ``columns``, given the columns before them."""
 

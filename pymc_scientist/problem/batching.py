@@ -57,6 +57,7 @@ class BatchedFunction:
         batch = vectorize_graph(single, {state: batch_state, **wide})
         self.ops = [node.op for node in toposort(single)]
         self._dtypes = [variable.dtype for variable in (*inputs, *fixed)]
+        self.varies = [wide.ndim > own.ndim for wide, own in zip(batch, outputs, strict=True)]
         self._ndims = [variable.ndim for variable in outputs]
         self._function = LazyFunction(
             [batch_state, *wide.values(), *(copies[v] for v in fixed)], batch

@@ -9,9 +9,15 @@ import pymc as pm
 
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.densities import LogDensity
+from pymc_scientist.problem.experiment import Experiment
 from pymc_scientist.problem.linearity import whitened_residuals
 from pymc_scientist.problem.prior import Prior
-from pymc_scientist.problem.simulator import ModelSimulator, array_digest, settings_digests
+from pymc_scientist.problem.simulator import (
+    ModelSimulator,
+    array_digest,
+    settings_digests,
+    source_digest,
+)
 from pymc_scientist.problem.structure import Structure, shared_inputs
 from pymc_scientist.simulation.identity import Identity
 
@@ -46,7 +52,9 @@ class CompiledModel:
                     f"The model simulates {ours.name!r} with shape {ours.shape}, "
                     f"but its data have shape {theirs.shape}."
                 )
-        return ModelSimulator(structure, structure.observed, drawn)
+        return ModelSimulator(
+            BatchedFunction(structure.parameters, structure.observed), structure.layout, drawn
+        )
 
     @cached_property
     def forward_model(self) -> ModelSimulator:
@@ -55,7 +63,13 @@ class CompiledModel:
         structure.require_forward_model()
         rest = [v for v in structure.unobserved if v not in structure.parameters]
         rest += structure.observed
-        return ModelSimulator(structure, rest, structure.layout_of(rest))
+        return ModelSimulator(
+            BatchedFunction(structure.parameters, rest), structure.layout, structure.layout_of(rest)
+        )
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        return Experiment(self.structure)
 
     def identity(self) -> Identity:
         """What stores and saved estimators remember of this model."""
@@ -63,7 +77,7 @@ class CompiledModel:
         return Identity(
             self.simulator,
             settings_digests(self.structure),
-            self.simulator.source_digest(),
+            source_digest(self.structure, self.simulator.function),
             self.prior.sample(count, np.random.default_rng(0)),
             self.prior.log_density if self.prior.has_density else None,
         )

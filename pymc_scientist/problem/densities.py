@@ -25,19 +25,8 @@ class LogDensity:
         variables: Sequence[Variable],
         potentials: Sequence[Variable] = (),
     ) -> None:
-        values = {rv: rv.type() for rv in (*structure.parameters, *structure.observed)}
-        expressions = _given([*(_detached(rv, values) for rv in variables), *potentials], values)
-        terms = [
-            conditional_logp({rv: value}, warn_rvs=False)[value]
-            for rv, value in zip(expressions, map(values.get, variables), strict=False)
-        ]
-        total = sum((term.sum() for term in (*terms, *expressions[len(terms) :])), pt.zeros(()))
-        total = rewrite_graph(
-            total,
-            include=(),
-            custom_rewrite=in2out(local_check_parameter_to_ninf_switch),
-            clone=False,
-        )
+        known = [*structure.parameters, *structure.observed]
+        total, values = log_density_graph(known, variables, potentials)
         self._function = BatchedFunction(
             [values[rv] for rv in structure.parameters],
             [total],
@@ -59,10 +48,16 @@ class LogDensity:
         return np.where(np.isfinite(result), result, -np.inf)
 
 
-def _detached(rv: Variable, values: Mapping[Variable, Variable]) -> Variable:
-    """A twin of ``rv``, which stays random when ``rv`` itself is replaced by its value."""
-    return rv.owner.clone().outputs[rv.index]
-
-
-def _given(outputs: Sequence[Variable], values: Mapping[Variable, Variable]) -> list[Variable]:
-    return graph_replace(list(outputs), dict(values), strict=False) if outputs else []
+def log_density_graph(
+    known: Sequence[Variable], variables: Sequence[Variable], potentials: Sequence[Variable] = ()
+) -> tuple[Variable, dict[Variable, Variable]]:
+    """The summed log density, in terms of a placeholder for each of the ``known`` variables."""
+    values = {rv: rv.type() for rv in known}
+    # A twin of a variable stays random when the variable itself is replaced by its value.
+    twins = [rv.owner.clone().outputs[rv.index] for rv in variables]
+    terms = graph_replace([*twins, *potentials], values, strict=False)
+    for k, value in enumerate(map(values.get, variables)):
+        terms[k] = conditional_logp({terms[k]: value}, warn_rvs=False)[value]
+    total = sum((term.sum() for term in terms), pt.zeros(()))
+    checks = in2out(local_check_parameter_to_ninf_switch)
+    return rewrite_graph(total, include=(), custom_rewrite=checks, clone=False), values

@@ -6,6 +6,7 @@ numba and saves seconds of compiling. Only loops (``scan``) are worth numba.
 
 import threading
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from pytensor.graph import Apply, FunctionGraph, Variable, node_rewriter
 from pytensor.graph.rewriting.basic import in2out
 from pytensor.tensor.elemwise import Elemwise
 
+_MOST_OPERANDS = 30
 _COMPILING = threading.RLock()  # PyTensor changes its global config while it compiles
 
 
@@ -42,7 +44,9 @@ _NUMPY_FORMS = {
 
 @node_rewriter([Elemwise])
 def _use_numpy(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """The Python linker would run these operations one element at a time."""
+    """The Python linker would refuse a long sum, and run the others one element at a time."""
+    if isinstance(node.op.scalar_op, ps.Add | ps.Mul) and len(node.inputs) > _MOST_OPERANDS:
+        return [reduce(node.op, node.inputs).astype(node.outputs[0].dtype)]
     name = _NUMPY_FORMS.get(node.op.scalar_op)
     if name is None or node.op.nfunc_spec is not None:
         return None
@@ -52,6 +56,8 @@ def _use_numpy(fgraph: FunctionGraph, node: Apply) -> list[Variable] | None:
 PYTHON_MODE = (
     Mode("py", "fast_run")
     .excluding("fusion", "inplace", "cxx_only", "BlasOpt")
+    # These take minutes on a recurrence that is written out step by step.
+    .excluding("local_greedy_distributor", "local_add_canonizer", "local_mul_canonizer")
     .register((in2out(_use_numpy), 200))
 )
 

@@ -97,9 +97,13 @@ class Prior:
                 )
 
     @cached_property
-    def _density(self) -> LogDensity:
+    def _densities(self) -> list[LogDensity]:
+        """Each integer comes first and alone: outside its support it may not be a valid index."""
         self.require_density()
-        return LogDensity(self._structure, self._structure.parameters)
+        parameters = self._structure.parameters
+        integers = [rv for rv in parameters if np.dtype(rv.dtype).kind != "f"]
+        stages = [[rv] for rv in integers] + [[rv for rv in parameters if rv not in integers]]
+        return [LogDensity(self._structure, stage) for stage in stages if stage]
 
     @cached_property
     def _log_mass(self) -> float:
@@ -111,8 +115,13 @@ class Prior:
 
     def log_density(self, theta: np.ndarray) -> np.ndarray:
         """Map (n, parameters) to (n,)."""
-        density = self._density(theta, self._structure.data) - self._log_mass
-        return np.where(self._meets_constraints(theta), density, -np.inf)
+        density, rows = np.full(len(theta), -np.inf), np.arange(len(theta))
+        total = np.full(len(theta), -self._log_mass)
+        for stage in self._densities:
+            total = total + stage(theta[rows], self._structure.data)
+            rows, total = rows[np.isfinite(total)], total[np.isfinite(total)]
+        density[rows] = np.where(self._meets_constraints(theta[rows]), total, -np.inf)
+        return density
 
 
 class PriorStream:

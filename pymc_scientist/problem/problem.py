@@ -12,6 +12,7 @@ import pymc as pm
 from pymc_scientist.layout import Layout
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.prior import PriorStream
+from pymc_scientist.problem.rebuilding import rebuild
 from pymc_scientist.problem.simulator import array_digest
 from pymc_scientist.problem.summaries import Summary
 from pymc_scientist.progress import Advance, progress_bar
@@ -39,7 +40,6 @@ class Problem:
 
     Attributes
     ----------
-    model : pm.Model
     data : dict of str to ndarray
         The observed data, by variable.
     """
@@ -53,7 +53,7 @@ class Problem:
         summary: Callable[..., Any] | None = None,
         progressbar: bool = False,
     ) -> None:
-        self.model, self.needs, self.progressbar = model, needs, progressbar
+        self.users_model, self.needs, self.progressbar = model, needs, progressbar
         self.var_names = [var_names] if isinstance(var_names, str) else list(var_names or ())
         self.compiled = compile_model(model, self.var_names, needs == "simulator")
         self.structure = self.compiled.structure
@@ -77,8 +77,16 @@ class Problem:
         if len(matrix) != 1:
             raise ValueError(f"Expected one data set, of shapes {layout.describe()}.")
         other.data = layout.unpack(matrix[0])
-        other.__dict__.pop("observed", None)
+        for stale in ("observed", "model"):
+            other.__dict__.pop(stale, None)
         return other
+
+    @cached_property
+    def model(self) -> pm.Model:
+        """The PyMC model, observing this problem's data."""
+        if self.data is self.structure.data:
+            return self.users_model
+        return rebuild(self.users_model, {}, self.data)
 
     @property
     def layout(self) -> Layout:

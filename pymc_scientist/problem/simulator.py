@@ -4,37 +4,42 @@ import hashlib
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import numpy as np
 from pytensor.compile import SharedVariable
-from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorConstant
 
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.layout import Layout
-from pymc_scientist.problem.batch_ops import BlackBox
+from pymc_scientist.problem.batch_ops import BlackBox, Distribution
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.structure import Structure
 
 
 class ModelSimulator:
-    """Draws ``outputs`` given the parameters. It is all that a worker receives."""
+    """Draws outputs given the parameters. It is all that a worker receives.
 
-    def __init__(self, structure: Structure, outputs: Sequence[Variable], layout: Layout) -> None:
-        self.parameters, self.outputs = structure.layout, layout
-        self._function = BatchedFunction(structure.parameters, outputs)
-        self.has_black_box = self._function.has_black_box
-        self.runs_singly = self._function.runs_singly
-        above = ancestors(outputs, blockers=structure.parameters)
-        self._constants = sorted(
-            {array_digest(v.data) for v in above if isinstance(v, TensorConstant)}
-        )
+    ``settings`` are the values of the function's fixed inputs, if it has any.
+    """
+
+    def __init__(
+        self,
+        function: BatchedFunction,
+        parameters: Layout,
+        outputs: Layout,
+        settings: Sequence[np.ndarray] = (),
+    ) -> None:
+        self.function, self._settings = function, settings
+        self.parameters, self.outputs = parameters, outputs
+        self.has_black_box, self.runs_singly = function.has_black_box, function.runs_singly
 
     def __call__(self, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Map parameters (n, parameters) to raw outputs (n, outputs)."""
-        values, failed = self._function.draw(
-            rng, len(theta), *self.parameters.unpack(theta).values()
+        values, failed = self.function.draw(
+            rng, len(theta), *self.parameters.unpack(theta).values(), *self._settings
         )
         if values is None:
             return np.full((len(theta), self.outputs.size), np.nan)
@@ -48,17 +53,37 @@ class ModelSimulator:
         outputs[failed] = np.nan
         return outputs
 
-    def source_digest(self) -> str:
-        """A hash of the black boxes' source text, and of the numbers that reach them."""
-        parts = list(self._constants)
-        for op in self._function.ops:
-            if isinstance(op, BlackBox):
-                with suppress(OSError, TypeError):  # built-ins and callable objects have none
-                    parts.append(inspect.getsource(op.function))
-                    closed = inspect.getclosurevars(op.function)
-                    values = (*closed.nonlocals.values(), *closed.globals.values())
-                    parts += [repr(value) for value in values if isinstance(value, int | float)]
-        return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
+def source_digest(structure: Structure, function: BatchedFunction) -> str:
+    """A hash of a simulator's distributions and constants, and of its black boxes' source."""
+    above = ancestors(structure.observed, blockers=structure.parameters)
+    parts = sorted({array_digest(v.data) for v in above if isinstance(v, TensorConstant)})
+    parts += sorted(op.source.name for op in function.ops if isinstance(op, Distribution))
+    for op in function.ops:
+        if isinstance(op, BlackBox):
+            parts += _describe(op.function)
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
+
+def _describe(function: Any) -> list[str]:
+    """A function's source text, and the numbers that it closes over or was given by `partial`."""
+    values: list[Any] = []
+    if isinstance(function, partial):
+        values, function = [*function.args, *function.keywords.values()], function.func
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    parts = []
+    with suppress(OSError, TypeError):  # built-ins have no closure, nor typed-in code a source
+        closed = inspect.getclosurevars(function)
+        values += [
+            *closed.nonlocals.values(),
+            *closed.globals.values(),
+            *(function.__defaults__ or ()),
+        ]
+        values += function.__code__.co_consts
+        parts.append(inspect.getsource(function))
+    numbers = [v for v in values if isinstance(v, int | float | np.number | np.ndarray)]
+    return parts + [array_digest(v) for v in numbers if np.asarray(v).dtype.kind in "biuf"]
 
 
 def settings_digests(structure: Structure) -> dict[str, str]:
@@ -69,7 +94,7 @@ def settings_digests(structure: Structure) -> dict[str, str]:
     }
 
 
-def array_digest(values: np.ndarray) -> str:
+def array_digest(values: Any) -> str:
     """A hash of an array's shape and values that ignores its dtype."""
     values = np.asarray(values, "<f8") + 0.0
     return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).hexdigest()

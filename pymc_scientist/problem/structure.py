@@ -19,6 +19,7 @@ from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.layout import Layout, Slot
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.linking import LazyFunction
+from pymc_scientist.problem.rebuilding import Settings
 from pymc_scientist.validation import one_of
 
 LIKELIHOOD_FREE = "Use a likelihood-free method, such as 'npe', 'bolfi' or 'smc_abc'."
@@ -44,7 +45,7 @@ class Structure:
         self.potentials = list(model.potentials)
         self.transforms = {rv: model.rvs_to_transforms[rv] for rv in self.free}
         self.coords, self.dims = coords_and_dims_for_inferencedata(model)
-        self.constant_data = find_constants(model)
+        self.constant_data, self.settings = find_constants(model), Settings(model)
         self.data = {rv.name: _observed_values(model, rv) for rv in self.observed}
         self.unobserved = [*self.free, *model.deterministics]
         by_name = {variable.name: variable for variable in self.unobserved}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pymc_scientist.errors import PendingSimulations, UnsupportedModel
+from pymc_scientist.numerics.typicality import rows_wanted
 from pymc_scientist.progress import Advance
 from pymc_scientist.simulation.dispatch import Dispatcher
 from pymc_scientist.simulation.ledger import Ledger, Request
@@ -67,7 +68,16 @@ class Tally:
     replayed: int = 0
     failed: int = 0
     failed_theta: list[np.ndarray] = field(default_factory=list)
+    earliest: list[np.ndarray] = field(default_factory=list)  # summaries of successful runs
+    latest: list[np.ndarray] = field(default_factory=list)
     first_run: tuple[int, np.ndarray, np.ndarray] | None = None  # its seed, parameters, outputs
+
+    def remember(self, summaries: np.ndarray) -> None:
+        """Keep a bounded sample, against which the observed data will be judged."""
+        half = rows_wanted(summaries.shape[1]) // 2
+        room = half - sum(map(len, self.earliest))
+        self.earliest += [summaries[:room].copy()] if room else []
+        self.latest = [np.vstack([*self.latest, summaries[room:][-half:]])[-half:]]
 
 
 class Engine:
@@ -199,6 +209,7 @@ class Engine:
         tally.failed_theta.append(failed[: max(0, _FAILURES_KEPT - tally.failed)])
         tally.failed += len(failed)
         tally.seen += len(runs)
+        tally.remember(runs.summaries[~np.isnan(runs.summaries).any(1)])
         tally.charged += min(len(runs), self.remaining) * charged
         if tally.seen >= _HOPELESS:
             self.require_success()

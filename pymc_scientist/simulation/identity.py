@@ -1,13 +1,12 @@
 """Making sure that a store belongs to the model at hand."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pymc_scientist.errors import StoreError
+from pymc_scientist.errors import StoreError, warn
 from pymc_scientist.simulation.seeds import WATCHED_RUNS
 from pymc_scientist.simulation.store import PENDING, Store
 from pymc_scientist.simulation.worker import Simulator
@@ -79,10 +78,9 @@ def verify_simulator(store: Store, source: str, replay: Replay | None) -> None:
         suspect = picks[changed[:1]]
         if agree(replay(runs[suspect], theta[suspect])[0], replayed[changed[0]]):
             raise refuse(store, f"the simulator gives another output for run {runs[suspect[0]]}")
-        warnings.warn(
+        warn(
             "The simulator does not repeat a run from its seed, so only its source text was "
-            "compared with the store's.",
-            stacklevel=2,
+            "compared with the store's."
         )
     if edited:
         raise refuse(store, "the simulator's code has changed, and its runs cannot be replayed")

@@ -4,14 +4,13 @@ import hashlib
 import pickle
 import random
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_scientist.errors import UnsupportedModel
+from pymc_scientist.errors import UnsupportedModel, warn
 
 WATCHED_RUNS = 2  # the first runs are made singly, and their use of randomness is observed
 
@@ -93,8 +92,7 @@ def check_randomness(first: WatchedRun, second: WatchedRun) -> None:
             "The simulator gave the same output twice and ignored its `rng`: it fixes its own "
             f"seed, or has no noise, so the posterior would be too narrow. {advice}"
         )
-    warnings.warn(
+    warn(
         "The simulator ignores its `rng`, so `random_seed` cannot repeat its runs. If it fixes "
-        f"its own seed, the posterior is too narrow. {advice}",
-        stacklevel=2,
+        f"its own seed, the posterior is too narrow. {advice}"
     )

@@ -1,0 +1,1 @@
+"""Checks of a posterior that work on the result of any method."""

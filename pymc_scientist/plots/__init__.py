@@ -1,0 +1,1 @@
+"""Plots. Each is one call, and returns a Matplotlib figure."""

@@ -1,0 +1,145 @@
+"""Plots of how a method arrived at its answer, and of how well it is calibrated."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import softmax
+
+from pymc_scientist.diagnostics.draws import scalar_columns
+from pymc_scientist.estimators.surfaces import Surrogate
+from pymc_scientist.plots import canvas
+from pymc_scientist.validation import one_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def _record(source: Any, needed: str, advice: str) -> xr.Dataset:
+    if isinstance(source, xr.DataTree):
+        group = source.children.get(source["posterior"].attrs.get("method", ""))
+        record = xr.Dataset() if group is None else group.to_dataset()
+    else:
+        record = source.record
+    if needed not in record.variables:
+        raise ValueError(advice)
+    return record
+
+
+def plot_losses(source: Any) -> "Figure":
+    """Training and validation loss, from a result, an estimator or a learned prior."""
+    record = _record(source, "validation_loss", "No network was trained, so there are no losses.")
+    figure, ((axis,),) = canvas.grid(1, 1)
+    handles = {
+        name: axis.plot(record["step"], record[f"{name}_loss"])[0]
+        for name in ("training", "validation")
+    }
+    if "linear_loss" in record:
+        handles["linear-Gaussian fit"] = axis.axhline(
+            record["linear_loss"], color="0.5", linestyle=":"
+        )
+    axis.set(xlabel="step", ylabel="loss")
+    canvas.legend(figure, handles)
+    return figure
+
+
+def _two(labels: Sequence[str], parameters: Sequence[str] | None) -> list[int]:
+    chosen = [parameters] if isinstance(parameters, str) else parameters or labels[:2]
+    return [list(labels).index(one_of("parameter", label, labels)) for label in chosen[:2]]
+
+
+def plot_particles(result: xr.DataTree, parameters: Sequence[str] | None = None) -> "Figure":
+    """The population at each rung of ``sample("tempered", keep_particles=True)``.
+
+    ``parameters`` names one or two scalars, such as ``"theta[0]"``; by default the first two.
+    """
+    advice = "This needs a result of `sample('tempered', keep_particles=True)`."
+    record = _record(result, "particles", advice)
+    if "rung" not in record["particles"].dims:
+        raise ValueError(advice)
+    labels = record["parameter"].to_numpy().tolist()
+    columns = _two(labels, parameters)
+    rungs = np.unique(np.linspace(0, record.sizes["rung"] - 1, 9).round().astype(int))
+    figure, axes = canvas.panels(len(rungs))
+    final = np.concatenate(record["particles"][-1].to_numpy())[::4, columns]
+    for axis, rung in zip(axes, rungs, strict=True):
+        points = np.concatenate(record["particles"][rung].to_numpy())[::4, columns]
+        if len(columns) == 1:
+            axis.hist(points, bins=40, density=True)
+        else:
+            axis.scatter(*final.T, s=3, color="0.75")
+            axis.scatter(*points.T, s=3, alpha=0.5)
+            axis.set_ylabel(canvas.text(labels[columns[1]]))
+        title = f"beta = {record['beta'][rung].item():.2g}, ESS = {record['ess'][rung].item():.0f}"
+        axis.set(xlabel=canvas.text(labels[columns[0]]), title=title)
+    return figure
+
+
+def plot_surrogate(surrogate: Surrogate, parameters: Sequence[str] | None = None) -> "Figure":
+    """The surface of a "bolfi" or "lfire" surrogate with its points, and its posterior on a grid.
+
+    ``parameters`` names one or two scalars; the others are held at their posterior median.
+    """
+    problem, labels = surrogate.problem, surrogate.problem.layout.labels
+    columns, points = _two(labels, parameters), surrogate.points["parameters"].to_numpy()
+    draws = surrogate.draw(surrogate.problem_for(None), 1000, 1, np.random.default_rng(0)).theta[0]
+    figure, ((wide, close),) = canvas.grid(1, 2, (5.2, 4.2))
+
+    def on_grid(cloud: np.ndarray) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+        lines = [np.linspace(cloud[:, k].min(), cloud[:, k].max(), 100) for k in columns]
+        theta = np.tile(np.median(draws, axis=0), (100 ** len(columns), 1))
+        theta[:, columns] = np.column_stack([mesh.ravel() for mesh in np.meshgrid(*lines)])
+        shape = (100,) * len(columns)
+        return (
+            lines,
+            surrogate.log_likelihood(theta).reshape(shape),
+            problem.log_prior(theta).reshape(shape),
+        )
+
+    lines, surface, _ = on_grid(points)
+    surface = np.maximum(surface - surface.max(), -50)
+    near, log_likelihood, log_prior = on_grid(draws)
+    density = softmax(log_likelihood + log_prior) / np.prod([line[1] - line[0] for line in near])
+    x, initial = points[:, columns[0]], surrogate.points["round"].to_numpy() == 0
+    if len(columns) == 1:
+        wide.plot(lines[0], surface, color="0.3")
+        close.plot(near[0], density)
+        y, names = np.interp(x, lines[0], surface), ("log likelihood, from its peak", "density")
+    else:
+        shading = wide.contourf(
+            *lines, surface, [-50, -30, -20, -12, -8, -4, -2, -1, 0], cmap="Greys", vmax=25
+        )
+        figure.colorbar(shading, label="log likelihood, from its peak", location="bottom")
+        figure.colorbar(
+            close.pcolormesh(*near, density, cmap="Blues"), label="density", location="bottom"
+        )
+        y, names = points[:, columns[1]], (labels[columns[1]],) * 2
+    handles = {"initial points": wide.scatter(x[initial], y[initial], s=18, marker="x", color="C3")}
+    if not initial.all():
+        order = np.flatnonzero(~initial)
+        handles["acquired points"] = wide.scatter(x[order], y[order], s=12, c=order)
+        figure.colorbar(handles["acquired points"], label="order")
+    for axis, name, title in zip((wide, close), names, ("Surrogate", "Posterior"), strict=True):
+        axis.set(xlabel=canvas.text(labels[columns[0]]), ylabel=canvas.text(name), title=title)
+    canvas.legend(figure, handles)
+    return figure
+
+
+def plot_calibration(report: xr.DataTree) -> "Figure":
+    """Coverage and ranks from `calibrate`, less their ideal values, in 95% bands."""
+    figure, ((left, right),) = canvas.grid(1, 2, (4.6, 3.8))
+    handles = {}
+    for axis, group, dim, title in (
+        (left, "coverage", "level", "Coverage"),
+        (right, "ecdf", "fraction", "Ranks"),
+    ):
+        x = report["bands"][dim].to_numpy()
+        band = report["bands"][group].to_numpy() - x
+        handles["expected range"] = axis.fill_between(x, *band, color="0.88")
+        for label, values in scalar_columns(report[group].to_dataset(), [dim]).items():
+            handles[label] = axis.plot(x, values - x, marker=".")[0]
+        axis.set(xlabel=f"nominal {dim}", ylabel="actual minus nominal", title=title)
+    handles["joint (TARP)"] = right.plot(x, report["tarp"]["ecdf"] - x, "k--")[0]
+    canvas.legend(figure, handles)
+    return figure

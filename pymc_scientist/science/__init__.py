@@ -1,0 +1,1 @@
+"""Weighing hypotheses, choosing experiments, and the loop that joins them."""

@@ -1,0 +1,282 @@
+"""Which hypothesis to believe."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.special import softmax
+
+from pymc_scientist.diagnostics.prediction import Belief, predict
+from pymc_scientist.errors import MisspecificationWarning, UnsupportedModel, warn
+from pymc_scientist.numerics.model_choice import log_class_densities
+from pymc_scientist.problem.problem import Problem
+from pymc_scientist.registry import ENGINE_OPTIONS
+from pymc_scientist.science import hypotheses as pool
+from pymc_scientist.science.hypotheses import Hypotheses, Methods
+from pymc_scientist.simulation.setup import EngineOptions
+from pymc_scientist.validation import Seed, check_keywords, resolve_seed, whole_number
+
+_FEWEST_RUNS = 100
+_MOST_SUMMARIES = 50
+
+
+def compare(
+    hypotheses: Hypotheses,
+    *,
+    method: Methods = "tempered",
+    prior: Any = None,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+    **options: Any,
+) -> pd.DataFrame:
+    """Weigh hypotheses about the same data by their evidence.
+
+    Parameters
+    ----------
+    hypotheses : mapping of names to pm.Model
+    method : str, or mapping of names to str
+        Any method that gives evidence; or "classifier", which needs only simulations, takes
+        ``simulations`` (30,000, shared among the hypotheses) and the other likelihood-free
+        options, and gives evidence only relative to the best.
+    prior : mapping of names to float, optional
+        Prior probabilities; by default equal.
+    random_seed, progressbar, **options
+        As for `sample`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        By name: ``log_evidence``, ``log_evidence_se``, ``log_bayes_factor`` (against the
+        highest evidence), ``probability``, whether it ``fits`` (can produce the data) with that
+        test's ``fit_p_value``, and the ``basis`` of the evidence, in words.
+    """
+    pool.require_same_data(hypotheses)
+    log_prior = pool.log_prior_probabilities(prior, hypotheses)
+    rng = np.random.default_rng(resolve_seed(random_seed))
+    if isinstance(method, str) and method == "classifier":
+        rows = _by_classifier(hypotheses, rng, progressbar, options)
+    else:
+        rows = weigh_fits(hypotheses, method, rng, progressbar, options)[0]
+    table = evidence_table(rows, log_prior)
+    if faults := rows[best := table["probability"].idxmax()]["faults"]:
+        warn(
+            f"Even the best hypothesis, {best!r}, cannot produce the data, so the probabilities "
+            f"only rank poor ones. Most at fault: {faults}.",
+            MisspecificationWarning,
+        )
+    return table
+
+
+def evidence_row(
+    log_evidence: float, se: float, check: tuple[float, str], basis: str
+) -> dict[str, Any]:
+    """What is known of one hypothesis."""
+    return {
+        "log_evidence": log_evidence,
+        "log_evidence_se": se,
+        "fit_p_value": check[0],
+        "faults": check[1],
+        "basis": basis,
+    }
+
+
+def evidence_table(rows: Mapping[str, Mapping[str, Any]], log_prior: np.ndarray) -> pd.DataFrame:
+    """The table that `compare` returns."""
+    table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="hypothesis"))
+    table.insert(2, "log_bayes_factor", table["log_evidence"] - table["log_evidence"].max())
+    table.insert(3, "probability", softmax(table["log_evidence"].to_numpy() + log_prior))
+    table.insert(4, "fits", table.pop("faults") == "")
+    return table
+
+
+def weigh_fits(
+    hypotheses: Hypotheses,
+    method: Methods,
+    rng: np.random.Generator,
+    progressbar: bool,
+    options: Mapping[str, Any],
+) -> tuple[dict[str, dict[str, Any]], dict[str, xr.DataTree]]:
+    """Fit each hypothesis by a method that gives evidence; returns their rows and results."""
+    fits = pool.Fits(hypotheses, method, rng, progressbar, options)
+    for name, fit in fits.fits.items():
+        if not fit.method.evidence:
+            raise UnsupportedModel(
+                f"{fit.method.name!r} gives no evidence for {name!r}. Use 'tempered', or "
+                "'classifier' where there is no likelihood."
+            )
+    basis = _basis({name: fit.problem for name, fit in fits.fits.items()})
+    results, rows = fits.run(), {}
+    for name, result in results.items():
+        attrs = result["posterior"].attrs
+        check = pool.predictive_check(
+            Belief.of(hypotheses[name], result), rng, pool.engine_options(options)
+        )
+        rows[name] = evidence_row(
+            attrs["log_evidence"], attrs.get("log_evidence_se", np.nan), check, basis
+        )
+    return rows, results
+
+
+def _basis(problems: Mapping[str, Problem]) -> str:
+    """Whether the evidence is that of the data or of summaries; refuses a mixture of the two."""
+    first = next(iter(problems.values()))
+    data = first.structure.data_matrix(first.data)
+    # A second data set tells apart summaries that happen to agree on the observed one.
+    probes = np.vstack([data, np.roll(data, 1) + np.arange(data.size) % 2])
+    views = {
+        k: p.summary(probes) if p.needs == "simulator" else probes for k, p in problems.items()
+    }
+    leader, expected = next(iter(views.items()))
+    for name, view in views.items():
+        if view.shape != expected.shape or not np.allclose(view, expected, 1e-6, 0, equal_nan=True):
+            raise ValueError(
+                f"{name!r} and {leader!r} use different summaries, so cannot be compared."
+            )
+    return "the data" if np.array_equal(expected, probes) else "summaries, not the full data"
+
+
+def _by_classifier(
+    hypotheses: Hypotheses, rng: np.random.Generator, progressbar: bool, options: Mapping[str, Any]
+) -> dict[str, dict[str, Any]]:
+    check_keywords("classifier", options, extra=("simulations", "summary", *ENGINE_OPTIONS))
+    budget = whole_number(
+        "simulations", options.get("simulations", 30_000), _FEWEST_RUNS * len(hypotheses)
+    )
+    count, runs = budget // len(hypotheses), {}
+    problems = {
+        name: Problem(model, summary=options.get("summary"), progressbar=progressbar)
+        for name, model in hypotheses.items()
+    }
+    basis, first = _basis(problems), next(iter(problems.values()))
+    if len(first.observed) > _MOST_SUMMARIES:
+        raise UnsupportedModel(
+            f"The classifier takes up to {_MOST_SUMMARIES} values, and the data have "
+            f"{len(first.observed)}. Give a `summary`, or use 'tempered'."
+        )
+    for k, (name, problem) in enumerate(problems.items()):
+        where = pool.store_apart(
+            {o: options[o] for o in ENGINE_OPTIONS if o in options}, f"hypothesis_{k}"
+        )
+        with problem.simulating(
+            EngineOptions(**where),
+            seed=resolve_seed(rng),
+            budget=count,
+            method="classifier",
+            key="classifier",
+        ):
+            made = problem.prior_runs(count)
+        runs[name] = made.summaries[made.ok]
+        if len(runs[name]) < _FEWEST_RUNS // 2:
+            raise UnsupportedModel(f"Too few runs of {name!r} succeeded. Raise `simulations`.")
+    logs, errors = log_class_densities(list(runs.values()), first.observed, rng)
+    # The data came from a run that succeeded, which counts against a hypothesis that often fails.
+    logs += np.log([len(summaries) / count for summaries in runs.values()])
+    return {
+        name: evidence_row(
+            log - logs.max(),
+            error,
+            pool.judge(runs[name], first.observed, first.summary.labels),
+            f"relative evidence only, from {basis}",
+        )
+        for name, log, error in zip(hypotheses, logs, errors, strict=True)
+    }
+
+
+def beliefs_of(
+    hypotheses: Hypotheses,
+    method: Methods,
+    results: Mapping[str, xr.DataTree] | None,
+    probabilities: Any,
+    rng: np.random.Generator,
+    progressbar: bool,
+    options: Mapping[str, Any],
+) -> tuple[dict[str, xr.DataTree], np.ndarray]:
+    """A result for each hypothesis and their probabilities, as given or else fitted now."""
+    pool.require_same_data(hypotheses)
+    needs_evidence = probabilities is None and len(hypotheses) > 1
+    weights = np.exp(pool.log_prior_probabilities(probabilities, hypotheses))
+    lacking = "Without evidence, give `probabilities`, say from `pms.compare` by 'classifier'."
+    if results is None:
+        fits = pool.Fits(hypotheses, method, rng, progressbar, options)
+        if needs_evidence and not all(fit.method.evidence for fit in fits.fits.values()):
+            raise UnsupportedModel(lacking)
+        results = fits.run()
+    results = pool.for_each(dict(results), hypotheses, "results")
+    if needs_evidence:
+        logs = [result["posterior"].attrs.get("log_evidence") for result in results.values()]
+        if None in logs:
+            raise UnsupportedModel(lacking)
+        weights = softmax(logs)
+    return results, weights
+
+
+def predict_average(
+    hypotheses: Hypotheses,
+    data: Mapping[str, Any] | None = None,
+    *,
+    method: Methods = "tempered",
+    results: Mapping[str, xr.DataTree] | None = None,
+    probabilities: Any = None,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+    **options: Any,
+) -> xr.DataTree:
+    """Predict at new settings, averaged over hypotheses.
+
+    Parameters
+    ----------
+    hypotheses : mapping of names to pm.Model
+    data : mapping, optional
+        New values of ``pm.Data``.
+    method, **options
+        How to fit the hypotheses, unless ``results`` has a result for each.
+    probabilities : mapping of names to float, optional
+        Of the hypotheses, given the data. By default from their evidence.
+
+    Returns
+    -------
+    xarray.DataTree
+        Groups ``mean`` and ``variance``, which is the sum of ``within`` and ``between`` the
+        hypotheses; ``noise_free_variance``; and each hypothesis's own ``hypothesis_mean``,
+        ``hypothesis_variance`` and ``hypothesis_noise_free_variance``.
+    """
+    rng = np.random.default_rng(resolve_seed(random_seed))
+    results, weights = beliefs_of(
+        hypotheses, method, results, probabilities, rng, progressbar, options
+    )
+    where = vars(pool.engine_options(options))
+    parts = [
+        predict(
+            results[name],
+            pool.own_settings(data or {}, model, hypotheses),
+            model=model,
+            random_seed=rng,
+            progressbar=progressbar,
+            **where,
+        )
+        for name, model in hypotheses.items()
+    ]
+    index = pd.Index(list(hypotheses), name="hypothesis")
+    each = {
+        name: xr.concat([part[name].to_dataset() for part in parts], index)
+        for name in ("mean", "variance", "noise_free_variance")
+    }
+    share = xr.DataArray(weights, [index])
+
+    def average(values: xr.Dataset) -> xr.Dataset:
+        return (values * share).sum("hypothesis")
+
+    mean, within = average(each["mean"]), average(each["variance"])
+    between = average((each["mean"] - mean) ** 2)
+    groups = {
+        "mean": mean,
+        "variance": within + between,
+        "within": within,
+        "between": between,
+        "noise_free_variance": average(each["noise_free_variance"]) + between,
+        "probability": share.to_dataset(name="probability"),
+        "constant_data": max((part["constant_data"].to_dataset() for part in parts), key=len),
+    }
+    return xr.DataTree.from_dict(groups | {f"hypothesis_{k}": v for k, v in each.items()})
