@@ -15,6 +15,10 @@ def fit(method, model, seed=0, **options):
     return pms.sample(method, model=model, random_seed=seed, progressbar=False, **options)
 
 
+def train(method, model, seed=0, **options):
+    return pms.train(method, model=model, random_seed=seed, progressbar=False, **options)
+
+
 def flat(result, name):
     values = result["posterior"][name].values
     return values.reshape(values.shape[0] * values.shape[1], -1)

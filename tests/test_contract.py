@@ -13,8 +13,10 @@ import pymc_scientist as pms
 METHODS = pms.methods()
 LIKELIHOOD_FREE = list(METHODS.index[METHODS["needs"] == "simulator"])
 # For each likelihood-free method: a budget, and the approximation error allowed at that budget.
-BUDGETS = {"abc": (40_000, 0.05), "smc_abc": (15_000, 0.05)}
-SMALL = {"abc": 600, "smc_abc": 600}
+BUDGETS = {"abc": (40_000, 0.05), "smc_abc": (15_000, 0.05), "lfire": (15_000, 0.1)}
+BUDGETS |= dict.fromkeys(("npe", "nle", "nre"), (4000, 0.1))
+BUDGETS["bolfi"] = (400, 0.2)  # 400 runs leave a standard error of 0.06 in a mean
+SMALL = {"abc": 600, "smc_abc": 600, "lfire": 600, "bolfi": 30, "npe": 100, "nle": 200, "nre": 100}
 QUICK = {
     "nuts": {"cores": 1, "tune": 300},
     "smc": {"cores": 1},

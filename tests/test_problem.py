@@ -57,6 +57,22 @@ def test_prior_agrees_with_pymc(prior):
     np.testing.assert_allclose(restored, theta, atol=1e-8)
 
 
+def test_an_integer_parameter_used_as_an_index():
+    with pm.Model() as model:
+        centre = pt.as_tensor([0.0, 2.0, 4.0])[pm.Categorical("kind", [0.5, 0.3, 0.2])]
+        pm.Normal("y", pm.Normal("level", centre), observed=3.0)
+    weights = [0.5, 0.3, 0.2] * stats.norm.pdf(3, [0, 2, 4], 2**0.5)
+    kind = stats.rv_discrete(values=([0, 1, 2], weights / weights.sum()))
+    cases.Case(model, {"kind": (kind.mean(), kind.std())}).check(fit("tempered", model))
+
+
+def test_a_sum_of_many_terms():
+    with pm.Model() as model:
+        theta = pm.Normal("theta")
+        pm.Normal("y", pt.add(*(theta * k for k in range(40))) / 780, 0.5, observed=1.0)
+    cases.black_box().check(fit("tempered", model))
+
+
 def test_every_run_draws_its_own_noise():
     with pm.Model() as model:
         theta, _ = pm.Normal("theta"), pm.Normal("unrelated")

@@ -66,7 +66,8 @@ def calibrate(
     xarray.DataTree
         With a variable for each parameter: ``coverage`` of central intervals by ``level``,
         ``contraction``, ``ranks``, their ``ecdf``, and ``verdict``. Also ``tarp``, the joint
-        test, and ``bands``, the limits that exact posteriors keep to. `verdict` tabulates it.
+        test, and ``bands``, the limits that exact posteriors keep to; and the false alarms of
+        the ``misspecification`` check. `verdict` tabulates it.
     """
     datasets, draws = whole_number("datasets", datasets, 10), whole_number("draws", draws, 20)
     # A stream of its own, so that the seed used in training does not repeat the training runs.
@@ -92,9 +93,12 @@ def calibrate(
         return np.concatenate([theta[..., problem.layout.columns[k]] for k in layout.names], -1)
 
     truth, data = _fresh_runs(problem, datasets, EngineOptions(**where), rng, progressbar)
+    alarms = []
     if isinstance(subject, Estimator):
         sampler = {name: value for name, value in options.items() if name not in where}
         posteriors = kept(subject.draw_many(data, draws, rng, **sampler))
+        if (typicality := subject.provenance.spending.typicality) is not None:
+            alarms = list(typicality.judge(problem.summary(data)).flagged)
     else:
         posteriors = np.empty((len(data), draws, layout.size))
         with (
@@ -108,9 +112,13 @@ def calibrate(
                     -(-draws // 2), 2
                 )
                 posteriors[k] = layout.as_matrix(result["posterior"].to_dataset())[:draws]
+                if "misspecification" in result.children:
+                    alarms.append(result["misspecification"]["flagged"].item())
                 advance(1)
     prior = kept(problem.sample_prior(max(len(truth), 20_000), rng))
-    return _report(problem, layout, kept(truth), posteriors, prior, rng)
+    report = _report(problem, layout, kept(truth), posteriors, prior, rng)
+    report["misspecification"] = xr.Dataset({"flagged": ("dataset", np.array(alarms, bool))})
+    return report
 
 
 def _announce(fit: Fit, datasets: int) -> None:

@@ -53,7 +53,9 @@ def normal_log_mass(batch: Batch, mean: Tensor, log_scale: Tensor) -> Tensor:
 class Network(nn.Module):
     """What the training loop and `ConditionalDensity` need of an estimator."""
 
-    embedding: nn.Module | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding: nn.Module | None = None
 
     def context(self, batch: Batch) -> Tensor:
         if self.embedding is None:

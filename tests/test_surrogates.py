@@ -1,0 +1,154 @@
+"""BOLFI and LFIRE."""
+
+import cases
+import numpy as np
+import pymc as pm
+import pytest
+from cases import fit, flat, mean_and_sd, train
+from scipy import stats
+
+import pymc_scientist as pms
+from pymc_scientist.estimators.search import latin_hypercube
+
+
+@pytest.fixture(scope="module")
+def bolfi():
+    return train("bolfi", cases.signal().model, simulations=200, summary=mean_and_sd)
+
+
+@pytest.mark.parametrize("sampler", ["tempered", "mcmc", "importance", "nested"])
+def test_every_sampler_draws_the_same_surrogate(bolfi, sampler):
+    mu, sigma = np.meshgrid(np.linspace(0.5, 2, 100), np.linspace(0.4, 1.5, 100), indexing="ij")
+    logs = bolfi.log_prob({"mu": mu.ravel(), "sigma": sigma.ravel()}).reshape(mu.shape)
+    moments, log_total = cases.on_grid(lambda *_: logs, mu=mu[:, 0], sigma=sigma[0])
+    assert log_total == pytest.approx(0, abs=0.02)
+    result = bolfi.sample(sampler=sampler, draws=500, random_seed=0, progressbar=False)
+    cases.Case(None, moments).check(result)
+    cases.signal().check(result, bias=0.2)
+
+
+def test_predictions_carry_the_noise_of_each_point(bolfi):
+    prediction = bolfi.predict({"mu": [1.0, 1.4], "sigma": [0.7, 1.05]})
+    assert np.all(abs(prediction["mean"] - [[1.0, 0.7], [1.4, 1.05]]) < 4 * prediction["sd"] + 0.01)
+    exact = np.outer([0.7, 1.05], [50**-0.5, 98**-0.5])
+    np.testing.assert_allclose(prediction["noise_sd"], exact, rtol=0.3)
+    assert bolfi.points.sizes["point"] == 200
+    assert np.all(np.diff(bolfi.points["round"]) >= 0)
+
+
+def test_a_saved_surrogate_answers_alike_and_only_for_its_data(bolfi, tmp_path):
+    bolfi.save(tmp_path / "surrogate")
+    loaded = pms.load(tmp_path / "surrogate", model=cases.signal().model)
+    first, again = (e.sample(draws=100, random_seed=1, progressbar=False) for e in (bolfi, loaded))
+    assert np.array_equal(flat(first, "mu"), flat(again, "mu"))
+    with pytest.raises(ValueError, match="around one data set"):
+        loaded.sample({"x": cases.SIGNAL + 1})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"acquisition": "lcb"},
+        {"acquisition": "ei"},
+        {"acquisition": "pi"},
+        {"batch_size": 7, "repeats": 3},
+    ],
+)
+def test_acquisitions_close_in_on_the_posterior(options):
+    case = cases.black_box(prior_sd=10.0)
+    surrogate = train("bolfi", case.model, simulations=120, **options)
+    points = surrogate.points
+    assert np.median(abs(points["parameters"][points["round"] > 0] - 1)) < 1.5
+    if "repeats" in options:
+        assert (points["round"] == 1).sum() == 21
+        assert len(np.unique(points["parameters"][points["round"] == 1])) == 7
+    result = surrogate.sample(random_seed=0, progressbar=False)
+    cases.Case(None, {"theta": (1, 0.5)}).check(result, bias=0.25)
+
+
+@pytest.mark.parametrize(
+    ("options", "sd"),
+    [
+        ({"kernel": "exp"}, 0.5),
+        ({"kernel": lambda d: -2 * d}, 0.25),
+        ({"kernel": "threshold", "epsilon": 0.3, "log_discrepancy": True}, None),
+        ({"kernel": "gaussian"}, None),
+    ],
+)
+def test_the_discrepancy_form(options, sd):
+    """The mean discrepancy is 1 + (theta - 1) ** 2 / 0.25."""
+    model = cases.black_box(prior_sd=3.0).model
+    options = {"form": "discrepancy", "distance": lambda s, o: (s - o) ** 2 / 0.25, **options}
+    draws = flat(fit("bolfi", model, simulations=300, **options), "theta")
+    assert draws.mean() == pytest.approx(1, abs=0.25)
+    assert draws.std() == pytest.approx(sd, rel=0.2) if sd else 0.15 < draws.std() < 1
+
+
+def test_correlated_noise_and_units():
+    def result(unit):
+        with pm.Model() as model:
+            theta = pm.Uniform("theta", 0, 4 * unit)
+            pm.MvNormal(
+                "y", theta / unit * np.array([1, 0]), [[1, 0.95], [0.95, 1]], observed=[2.5, 0.5]
+            )
+        return flat(fit("bolfi", model, simulations=200), "theta") / unit
+
+    plain, tiny = result(1.0), result(2.0**-30)
+    assert plain.mean() == pytest.approx(2.025, abs=0.1)
+    assert plain.std() == pytest.approx((1 - 0.95**2) ** 0.5, rel=0.2)
+    assert abs(tiny.mean() - plain.mean()) < 0.1 and tiny.std() == pytest.approx(
+        plain.std(), rel=0.2
+    )
+
+
+def test_bolfi_reduces_long_outputs():
+    cases.signal().check(fit("bolfi", cases.signal().model, simulations=400), bias=0.3)
+
+
+def test_the_start_is_a_latin_hypercube():
+    theta = latin_hypercube(pms.Problem(cases.mixed().model), 10, np.random.default_rng(0))
+    levels = np.sort(stats.beta.cdf(theta[:, 2], 2, 10))
+    assert np.all(abs(levels - np.arange(0.05, 1, 0.1)) < 0.05 + 0.025)  # the pool's own noise
+
+
+@pytest.mark.parametrize("mode", ["surrogate", "grid"])
+def test_lfire_gives_the_log_ratio_itself(mode):
+    surrogate = train("lfire", cases.black_box(pms.batched(cases.noisy)).model, mode=mode)
+    theta = np.array([0.3, 0.8, 1.3])
+    exact = stats.norm.logpdf(1, theta, 0.5) - stats.norm.logpdf(1, 0, 1.25**0.5)
+    np.testing.assert_allclose(surrogate.log_likelihood({"theta": theta}), exact, atol=0.2)
+    assert 0.6 < surrogate.record["accuracy"].median() < 0.95
+
+
+def test_noise_features_do_not_spoil_lfire():
+    noise = np.random.default_rng(0)
+
+    @pms.batched
+    def summary(x):
+        return np.hstack([mean_and_sd.function(x), noise.normal(size=(len(x), 6))])
+
+    result = fit("lfire", cases.signal().model, simulations=25_000, summary=summary)
+    cases.signal().check(result, bias=0.1)
+    survival = result["lfire"]["survival"].to_series()
+    assert survival["summary[0] * summary[0]"] > 0.9
+    assert survival.filter(like="summary[5]").mean() < 0.5
+
+
+def test_bad_options_cost_no_simulation():
+    simulator = cases.Counted()
+    model = cases.black_box(simulator).model
+    for method, options in (
+        ("bolfi", {"acquisition": "lbc"}),
+        ("bolfi", {"kernel": "exp"}),
+        ("bolfi", {"simulations": 5}),
+        ("bolfi", {"simulations": 10**6}),
+        ("bolfi", {"sampler": "nuts"}),
+        ("lfire", {"simulations": 100}),
+        ("lfire", {"mode": "gird"}),
+        ("npe", {"estimator": "flwo"}),
+        ("npe", {"device": "nowhere"}),
+        ("nle", {"rounds": 0}),
+    ):
+        with pytest.raises(ValueError, match=r"`|Choose from|device"):
+            fit(method, model, **options)
+    assert simulator.calls == 0
