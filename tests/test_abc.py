@@ -4,6 +4,8 @@ import pymc as pm
 import pytest
 from cases import fit, flat
 
+import pymc_scientist as pms
+
 
 @pytest.mark.parametrize(("method", "budget"), [("abc", 30_000), ("smc_abc", 10_000)])
 def test_signal(method, budget):
@@ -47,3 +49,14 @@ def test_failures_are_reported_with_their_parameters():
     assert result["posterior"].attrs["simulations_failed"] == len(failed)
     assert abs(len(failed) - 2000) < 4 * np.sqrt(1000)
     assert failed.mean() < -0.5
+
+
+def test_auto_rejects_where_the_prior_has_no_density():
+    draw = pms.batched(lambda rng=None, size=None: rng.normal(size=size))
+    with pm.Model() as model:
+        pm.Normal("y", pm.CustomDist("theta", random=draw), 0.5, observed=1.0)
+    result = fit("auto", model, simulations=30_000)
+    assert result["auto"]["choice"] == "abc"
+    cases.black_box().check(result, bias=0.03)
+    with pytest.raises(pms.UnsupportedModel, match=r"no density.*'abc'"):
+        fit("npe", model)

@@ -14,9 +14,18 @@ METHODS = pms.methods()
 LIKELIHOOD_FREE = list(METHODS.index[METHODS["needs"] == "simulator"])
 # For each likelihood-free method: a budget, and the approximation error allowed at that budget.
 BUDGETS = {"abc": (40_000, 0.05), "smc_abc": (15_000, 0.05), "lfire": (15_000, 0.1)}
-BUDGETS |= dict.fromkeys(("npe", "nle", "nre"), (4000, 0.1))
+BUDGETS |= dict.fromkeys(("npe", "nre"), (4000, 0.1)) | dict.fromkeys(("nle", "auto"), (2000, 0.1))
 BUDGETS["bolfi"] = (400, 0.2)  # 400 runs leave a standard error of 0.06 in a mean
-SMALL = {"abc": 600, "smc_abc": 600, "lfire": 600, "bolfi": 30, "npe": 100, "nle": 200, "nre": 100}
+SMALL = {
+    "abc": 600,
+    "smc_abc": 600,
+    "lfire": 600,
+    "bolfi": 30,
+    "npe": 100,
+    "nle": 200,
+    "nre": 100,
+    "auto": 30,
+}
 QUICK = {
     "nuts": {"cores": 1, "tune": 300},
     "smc": {"cores": 1},
@@ -84,7 +93,7 @@ def test_budget_resuming_and_extending(method, tmp_path):
     assert 0 < paid <= 2 * budget - whole["posterior"].attrs["simulations"]
 
 
-@pytest.mark.parametrize("method", LIKELIHOOD_FREE)
+@pytest.mark.parametrize("method", sorted({*LIKELIHOOD_FREE} - {"auto"}))  # which runs "nle" here
 @pytest.mark.parametrize(
     "make", [cases.mixed, cases.failing, cases.two_modes, cases.integer, cases.nested_bounds]
 )

@@ -68,7 +68,7 @@ def test_saving(prior, tmp_path):
 
 @pytest.mark.parametrize(
     ("method", "options"),
-    [("nuts", {"cores": 2, "chains": 2}), ("tempered", {}), ("abc", {"simulations": 30_000})],
+    [("tempered", {}), ("abc", {"simulations": 30_000})],
 )
 def test_in_a_model_the_dependence_is_intact(prior, method, options):
     """Only `a` is observed, and `scale` must follow it."""
@@ -86,6 +86,22 @@ def test_in_a_model_the_dependence_is_intact(prior, method, options):
     result = fit(method, model, **options)
     cases.Case(model, moments).check(result, bias=0.08)
     assert set(result["posterior"]) == {"a", "scale", "share", "log_scale"}
+
+
+def test_nuts_in_two_processes():
+    rng = np.random.default_rng(0)
+    samples = {"scale": np.exp(rng.normal(rng.choice([-0.6, 0.6], 5000), 0.4))}
+    learned = pms.LearnedPrior.fit(samples, bounds={"scale": (0, None)}, **QUIET)
+    with pm.Model() as model:
+        pm.Normal("y", learned.to_model()["scale"], 0.7, observed=1.3)
+    moments, _ = cases.on_grid(
+        lambda s: (
+            np.logaddexp(*stats.lognorm.logpdf(s, 0.4, 0, np.exp([[-0.6], [0.6]])))
+            + stats.norm.logpdf(1.3, s, 0.7)
+        ),
+        scale=np.linspace(0.01, 8, 2000),
+    )
+    cases.Case(model, moments).check(fit("nuts", model, cores=2, chains=2), bias=0.03)
 
 
 @pytest.mark.filterwarnings("ignore:Numba will use object mode")

@@ -101,6 +101,14 @@ def test_correlated_noise_and_units():
     )
 
 
+def test_bolfi_says_when_the_noise_is_not_bell_shaped():
+    model = cases.black_box(
+        lambda rng, t, size: rng.normal(t + rng.choice([-2, 2]), 0.2, size)
+    ).model
+    with pytest.warns(UserWarning, match=r"y\[0\] is far from Gaussian"):
+        fit("bolfi", model, simulations=150, draws=100)
+
+
 def test_bolfi_reduces_long_outputs():
     cases.signal().check(fit("bolfi", cases.signal().model, simulations=400), bias=0.3)
 
@@ -152,3 +160,19 @@ def test_bad_options_cost_no_simulation():
         with pytest.raises(ValueError, match=r"`|Choose from|device"):
             fit(method, model, **options)
     assert simulator.calls == 0
+
+
+def test_lfire_finds_no_mode_where_it_has_not_looked():
+    """Far from the data the log ratio is in the millions, and nothing like a parabola."""
+    times = np.array([1.0, 2.0, 3.0])
+    y = np.exp(0.9 * times)
+    with pm.Model() as model:
+        pm.Normal("y", pm.math.exp(pm.LogNormal("rate", -0.5, 0.5) * times), 0.3, observed=y)
+    moments, _ = cases.on_grid(
+        lambda r: (
+            stats.norm.logpdf(y, np.exp(r[:, None] * times), 0.3).sum(1)
+            + stats.lognorm.logpdf(r, 0.5, 0, np.exp(-0.5))
+        ),
+        rate=np.linspace(0.8, 1, 2001),
+    )
+    cases.Case(model, moments).check(fit("lfire", model, simulations=20_000), bias=0.2)

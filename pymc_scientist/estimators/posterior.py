@@ -42,7 +42,8 @@ class PosteriorModel:
 
     @staticmethod
     def check(problem: Problem, recipe: Recipe) -> None:
-        """Try the user's modules before any simulation is spent."""
+        """Try the prior and the user's modules before any simulation is spent."""
+        problem.compiled.prior.require_density()
         if callable(recipe.check().estimator) or callable(recipe.embedding):
             from pymc_scientist.numerics.neural.building import build
 
@@ -145,10 +146,7 @@ class NeuralPosterior(Estimator):
         self, problem: Problem, summaries: np.ndarray, count: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         points = self.posterior.sample(summaries, count, rng).reshape(len(summaries) * count, -1)
-        if problem.compiled.prior.has_density:
-            theta, log_prior = problem.prior_at(points)
-        else:
-            theta, log_prior = problem.from_unconstrained(points), np.zeros(len(points))
+        theta, log_prior = problem.prior_at(points)
         return theta.reshape(len(summaries), count, -1), np.isfinite(log_prior).reshape(-1, count)
 
     def draw_inside(

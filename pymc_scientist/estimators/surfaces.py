@@ -86,7 +86,9 @@ class RatioReading:
     """The modelled quantity is the log ratio itself."""
 
     def log_likelihood(self, prediction: Prediction) -> np.ndarray:
-        return prediction.mean[:, 0]
+        """Where the process is only guessing, its guess must not pass for a mode."""
+        doubt = np.maximum(np.sqrt(prediction.variance[:, 0]) - 1, 0)
+        return prediction.mean[:, 0] - 3 * doubt
 
     def cost(self, prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
         return -prediction.mean[:, 0], np.sqrt(prediction.variance[:, 0])

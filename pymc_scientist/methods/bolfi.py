@@ -10,7 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import stats
 
+from pymc_scientist.errors import warn
 from pymc_scientist.estimators.likelihood import check_sampler
 from pymc_scientist.estimators.search import latin_hypercube, require_few_parameters, search
 from pymc_scientist.estimators.surfaces import DiscrepancyReading, Inputs, SummaryReading, Surrogate
@@ -193,8 +195,11 @@ class _Fitter:
         features = self.features
         assert features is not None
         observed = features(self.problem.observed[None])[0]
-        summary = SummaryReading(observed, _noise_whitening(process, inputs[ok], y, observed))
         names = features.names(self.problem.summary.labels)
+        residuals = _noise_near_the_data(process, inputs[ok], y, observed)
+        if not self.problem.simulations_left:
+            _check_bell_shape(residuals, names)
+        summary = SummaryReading(observed, _whitening(residuals))
         units = features.reduced_scaler or features.scaler
         return Surrogate(self.inputs, process, summary, names, units, success)
 
@@ -213,14 +218,29 @@ class _Fitter:
         return y
 
 
-def _noise_whitening(
+def _noise_near_the_data(
     process: GaussianProcesses, inputs: np.ndarray, y: np.ndarray, observed: np.ndarray
 ) -> np.ndarray:
-    """The inverse root of the noise's correlation, among the runs nearer the data."""
+    """Standardised held-out residuals (n, k), without the runs farthest from the data."""
     prediction = process.predict(inputs)
     gaps = np.square((prediction.mean - observed) / prediction.noise.mean(0) ** 0.5).sum(1)
     residuals = process.held_out_residuals(inputs, y)[gaps <= np.quantile(gaps, 0.85)]
-    residuals = residuals / (np.sqrt(np.mean(residuals**2, axis=0)) + 1e-300)
+    return residuals / (np.sqrt(np.mean(residuals**2, axis=0)) + 1e-300)
+
+
+def _check_bell_shape(residuals: np.ndarray, names: list[str]) -> None:
+    for name, column in zip(names, residuals[-5000:].T, strict=True):
+        test = stats.shapiro(column)
+        if test.statistic < 0.93 and test.pvalue < 1e-4:
+            warn(
+                f"The noise in {name} is far from Gaussian, as 'bolfi' assumes, so the posterior "
+                "may have the wrong shape. Use 'nle', which can reuse these runs from a `store`."
+            )
+            return
+
+
+def _whitening(residuals: np.ndarray) -> np.ndarray:
+    """The inverse root of the noise's correlation."""
     correlation = residuals.T @ residuals / len(residuals)
     # Shrink by the share of the correlations that sampling noise alone would explain.
     off = correlation[np.triu_indices(len(correlation), 1)]

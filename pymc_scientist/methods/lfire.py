@@ -111,7 +111,19 @@ def lfire(
         problem, history, fitter, rule, rng, name="lfire", runs_a_point=each, batch_size=batch_size
     )
     surrogate.sampler, surrogate.box, surrogate.notes = sampler, box, fitter.notes()
+    _check_scatter(surrogate, np.array([estimate[0] for estimate in fitter.estimates]))
     return surrogate
+
+
+def _check_scatter(surrogate: Surrogate, theta: np.ndarray) -> None:
+    """Near the peak, the classifiers should agree with the smooth surface through them."""
+    prediction = surrogate.process.predict(surrogate.inputs(theta))
+    peak = np.argsort(prediction.mean[:, 0])[-max(3, len(theta) // 4) :]
+    if (scatter := np.sqrt(np.median(prediction.noise[peak]))) > 1.5:
+        raise UnsupportedModel(
+            f"The log ratios of 'lfire' scatter by {scatter:.1f} near their peak, too much to fix "
+            "the posterior. Raise `simulations`, give fewer summaries, or use 'nle'."
+        )
 
 
 def _rough_posterior(problem: Problem, pilot: Runs, rng: np.random.Generator) -> GaussianMixture:
@@ -202,7 +214,9 @@ class _Fitter:
         theta, _, log_ratio, *_ = map(np.array, zip(*self.estimates, strict=True))
         # Far below the peak, a classifier is extrapolating: all it knows is that the ratio is low.
         depth = np.maximum(np.quantile(log_ratio, 0.9) - log_ratio - 5 - size, 0)
-        inputs, y, doubt = self.inputs(theta), log_ratio[:, None] - self.log_success, 1 + depth**2
+        eased = 15 * np.log1p(depth / 15)
+        y = (log_ratio + depth - eased - self.log_success)[:, None]
+        inputs, doubt = self.inputs(theta), 1 + eased**2 / 2
         if previous is not None:
             return replace(previous, process=previous.process.conditioned(inputs, y, doubt))
         iterations = 25 if self.problem.simulations_left > len(history[-1]) / 4 else 80

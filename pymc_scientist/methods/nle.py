@@ -42,7 +42,7 @@ def nle(
     ----------
     simulations : int
     rounds : int, optional
-        By default 4, or fewer for a tiny budget. With 1 the estimator serves any data set.
+        By default 6, or fewer for a tiny budget. With 1 the estimator serves any data set.
     iid : bool, optional
         Whether the rows of the data are independent trials given the parameters. Then each row
         is a training pair, and their likelihoods multiply. By default this is read from the
@@ -58,7 +58,7 @@ def nle(
     check_sampler(sampler)
     problem.compiled.prior.require_density()
     trials = independent_trials(problem.structure, problem.summary.is_raw, iid)
-    rounds = int(np.clip(simulations // 100, 1, 4)) if rounds is None else rounds
+    rounds = int(np.clip(simulations // 100, 1, 6)) if rounds is None else rounds
     batch = round_size(problem, simulations, rounds)
     history, region = [problem.prior_runs(batch)], None
     if rounds > 1:
@@ -72,11 +72,16 @@ def nle(
         return NeuralLikelihood.fit(problem, runs, trials, region, recipe, rng)
 
     while count := min(batch, problem.simulations_left):
-        rough = fit(interim).surrogate
-        points = draw_roughly(problem, lambda t, f=rough: _FLATTENING * f(problem, t), count, rng)  # type: ignore[misc]
+        points = _flattened_posterior(problem, fit(interim), count, rng)
         history.append(problem.run_round(problem.from_unconstrained(points[:count]), "nle"))
         region = Region.around(points, rng)
     fitted = fit(recipe)
     fitted.amortised, fitted.sampler = rounds == 1, sampler
     fitted.notes = {**fitted.density.losses, "trials": trials}
     return fitted
+
+
+def _flattened_posterior(
+    problem: Problem, fitted: NeuralLikelihood, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    return draw_roughly(problem, lambda t: _FLATTENING * fitted.surrogate(problem, t), count, rng)

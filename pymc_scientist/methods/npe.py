@@ -52,8 +52,6 @@ def npe(
     recipe = Recipe(estimator, "mixture", embedding, steps, device)
     PosteriorModel.check(problem, recipe)
     batch = round_size(problem, simulations, rounds)
-    if rounds > 1:
-        problem.compiled.prior.require_density()
     history = [problem.prior_runs(batch)]
     # A region is only known to hold the posterior of the very summaries that it was cut for.
     proposal = f"prior truncated for {array_digest(problem.observed)[:12]}"

@@ -39,7 +39,6 @@ def nre(
     recipe = Recipe("auto", "ratio", embedding, steps, device)
     PosteriorModel.check(problem, recipe)
     check_sampler(sampler)
-    problem.compiled.prior.require_density()
     runs = problem.prior_runs(round_size(problem, simulations, rounds=1))
     posterior = PosteriorModel.fit(problem, runs, recipe, rng)
     return NeuralRatio(

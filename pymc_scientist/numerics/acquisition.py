@@ -55,19 +55,25 @@ class Acquisition:
         """
         prediction, noise = process.predict(candidates), process.noise(candidates)
         white = process.features(candidates) @ process.root / np.sqrt(noise)[..., None]
+        # In these coordinates the weights' covariance starts as the identity. Each choice takes a
+        # rank-one part from it, so all that the scores need is updated in linear time.
+        covariance = np.tile(np.eye(white.shape[2]), (len(white), 1, 1))
+        gram = white.mT @ white
+        relative = np.einsum("knm,knm->kn", white, white)
+        shared = np.einsum("knm,knm->kn", white @ gram, white)
         chosen: list[int] = []
         for _ in range(min(count, len(candidates))):
-            relative = np.einsum("knm,knm->kn", white, white)
             if self.rule == "uncertainty":
-                shared = np.einsum("knm,knm->kn", white @ (white.mT @ white), white)
                 score = (shared / (1 + relative)).sum(0)
             else:
                 score = self.optimism(*cost(prediction), best)
             score[chosen] = -np.inf
             chosen.append(pick := int(score.argmax()))
-            direction, total = white[:, pick, :, None], 1 + relative[:, pick, None, None]
-            overlap = white @ direction
-            removed = (overlap**2 / total)[..., 0].T * prediction.noise
-            prediction.variance = (prediction.variance - removed).clip(0)
-            white = white - overlap * direction.mT / (total + np.sqrt(total))
+            step = covariance @ white[:, pick, :, None] / np.sqrt(1 + relative[:, pick, None, None])
+            pull = gram @ step
+            overlap, echo = np.moveaxis(white @ np.dstack([step, covariance @ pull]), 2, 0)
+            shared = shared + overlap * (overlap * (step.mT @ pull)[:, 0] - 2 * echo)
+            relative = (relative - overlap**2).clip(0)
+            prediction.variance = (prediction.variance - overlap.T**2 * prediction.noise).clip(0)
+            covariance -= step @ step.mT
         return np.array(chosen)

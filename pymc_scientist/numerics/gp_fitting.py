@@ -23,6 +23,7 @@ with warnings.catch_warnings(action="ignore"):  # GPyTorch calls a function that
     from linear_operator.operators import LowRankRootLinearOperator
 
 _JITTER = 1e-9
+_VALUES = 3000
 
 
 class _Marginal(gpytorch.models.GP):
@@ -93,13 +94,17 @@ def fit_gaussian_processes(
     x = inputs[:, :dimensions]
     centre, scale = y.mean(0), np.where(np.ptp(y, axis=0) > 0, y.std(0), 1.0)
     targets = (y - centre) / scale
-    inducing = spread_subset(x, min(32 + 12 * dimensions, 128), rng)
+    inducing = spread_subset(x, min(32 + 12 * dimensions, 96), rng)
     bumps = Bumps.over(x, int(np.clip(len(x) // 8, 2, 24)), rng)
     trend, noise = trend_features(x), noise_features(inputs, bumps)
     noise_weights = np.zeros((y.shape[1], noise.shape[1]))
     residuals = targets - Ridge.fit(trend[:, 1:], targets).held_out
     noise_weights[:, 0] = np.log(np.median(residuals**2, axis=0) + 1e-10)
     data = [torch.as_tensor(a) for a in (x, trend, noise, np.log(noise_factor + np.zeros(len(x))))]
+
+    # A few hundred rows settle the hyperparameters; all rows then condition the processes.
+    rows = rng.permutation(len(x))[: max(400, _VALUES // y.shape[1])]
+    data, targets = [tensor[rows] for tensor in data], targets[rows]
 
     with isolated_torch(), gpytorch.settings.lazily_evaluate_kernels(False):
         model = _Marginal(inducing, noise_weights, len(bumps.centres))
@@ -111,7 +116,7 @@ def fit_gaussian_processes(
                 fit = model(*data).log_prob(torch.as_tensor(targets.T)).sum()
             except RuntimeError:  # a trial step made a matrix singular; L-BFGS steps back
                 return 1e12, np.zeros_like(vector)
-            value = -(fit + model.log_prior()) / np.sqrt(len(x))
+            value = -(fit + model.log_prior()) / np.sqrt(len(rows))
             gradient = torch.cat([g.ravel() for g in torch.autograd.grad(value, parameters)])
             return value.item(), gradient.numpy()
 

@@ -11,6 +11,7 @@ from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constant
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.simulator import SimulatorRV
 from pymc.pytensorf import extract_obs_data
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile import SharedVariable
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
@@ -133,7 +134,7 @@ class Structure:
                 "distribution, or use a method with a likelihood: 'nuts' or 'tempered'."
             )
         for rv in self.free:
-            if rv.name.endswith("_unobserved"):
+            if rv.name.removesuffix("unobserved") + "observed" in self.data:
                 raise UnsupportedModel(
                     f"The data of {rv.name.removesuffix('_unobserved')!r} have missing (NaN or "
                     "masked) values. Leave them out of the data and of the simulator's output, "
@@ -158,6 +159,8 @@ def shared_inputs(model: pm.Model) -> list[SharedVariable]:
 
 
 def _observed_values(model: pm.Model, rv: Variable) -> np.ndarray:
+    if isinstance(rv.owner.op, MinibatchRandomVariable):
+        raise UnsupportedModel(f"{rv.name!r} is observed in minibatches. Give it all its data.")
     values = np.ma.asarray(extract_obs_data(model.rvs_to_values[rv]))
     if np.ma.is_masked(values) or not np.isfinite(values.data).all():
         raise ValueError(f"The observed data of {rv.name!r} hold NaN, inf or masked values.")

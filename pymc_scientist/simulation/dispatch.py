@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pymc_scientist.errors import SimulatorError, UnsupportedModel
@@ -53,7 +54,8 @@ class Dispatcher:
             for future, chunk in running.items():
                 arrived = future.done() and not future.cancelled() and not future.exception()
                 if arrived and (report := future.result()) and report.outputs:
-                    receive(chunk.blocks[: len(report.outputs)], report)
+                    with suppress(Exception):  # the error that ended the loop is the one to show
+                        receive(chunk.blocks[: len(report.outputs)], report)
             for future in running:
                 self.backend.abandon(future)
 
