@@ -29,7 +29,8 @@ from pymc_scientist.problem.marking import batched
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
 from pymc_scientist.results import Draws
-from pymc_scientist.science.comparison import compare, predict_average
+from pymc_scientist.science.averaging import predict_average
+from pymc_scientist.science.comparison import compare
 from pymc_scientist.science.design import rank_designs
 from pymc_scientist.science.history import History
 from pymc_scientist.science.study import Study

@@ -64,14 +64,14 @@ class Layout:
         """Arrays of shape (rows, *shape), in order, as one float matrix (rows, size)."""
         matrix = np.empty((rows, self.size))
         for slot, array in zip(self.slots, arrays, strict=True):
-            matrix[:, self.columns[slot.name]] = np.reshape(array, (rows, slot.size))
+            matrix[:, self.columns[slot.name]] = array.reshape(rows, slot.size)
         return matrix
 
     def unpack(self, matrix: np.ndarray) -> dict[str, np.ndarray]:
         """A matrix (..., size) as arrays (..., *shape). Integers that hold NaN stay floats."""
-        arrays = {}
+        arrays, leading = {}, matrix.shape[:-1]
         for slot in self.slots:
-            array = matrix[..., self.columns[slot.name]].reshape(matrix.shape[:-1] + slot.shape)
+            array = matrix[..., self.columns[slot.name]].reshape(leading + slot.shape)
             if not slot.is_integer:
                 array = array.astype(slot.dtype)
             elif np.isfinite(array).all():

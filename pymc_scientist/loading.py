@@ -39,4 +39,6 @@ def load(
     content = read_archive(path)
     if isinstance(content, Estimator):
         content.restore(pm.modelcontext(model), summary, **modules)
+    elif type(content).__name__ == "StudyState":
+        raise ValueError(f"{path} holds a study. Resume it with `pms.Study.load`.")
     return content

@@ -1,6 +1,6 @@
 """Checks of options, made before any simulation is spent."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from difflib import get_close_matches
 from inspect import signature
 from numbers import Real
@@ -30,14 +30,15 @@ def number_between(name: str, value: Any, low: float, high: float = np.inf) -> f
 
 def near_match(word: Any, choices: Collection[str]) -> str:
     """A sentence that names the closest choice, and then all of them."""
-    close = get_close_matches(str(word).lower(), list(choices), n=1)
+    choices = list(map(str, choices))
+    close = get_close_matches(str(word).lower(), choices, n=1)
     guess = f"Did you mean {close[0]!r}? " if close else ""
     return f"{guess}Choose from: {', '.join(sorted(choices))}."
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def one_of(name: str, value: Any, choices: Collection[str]) -> Any:
     """Return ``value`` if it is among ``choices``."""
-    if not isinstance(value, str) or value not in choices:
+    if not isinstance(value, Hashable) or value not in choices:
         raise ValueError(f"Unknown {name} {value!r}. {near_match(value, choices)}")
     return value
 

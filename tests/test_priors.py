@@ -44,6 +44,10 @@ def test_the_risk_is_near_the_entropy(prior):
 def test_other_estimators_and_sources():
     mixture = pms.LearnedPrior.fit(curved, bounds=BOUNDS, estimator="mixture", steps=600, **QUIET)
     rng = np.random.default_rng(0)
+    held_out = pms.LearnedPrior.fit(
+        curved(2000, rng), validation=curved(500, rng), bounds=BOUNDS, steps=400, **QUIET
+    )
+    assert -0.003 < divergence(held_out) < 0.06
     gaussian = pms.LearnedPrior.fit(curved(2000, rng), bounds=BOUNDS, estimator="gaussian", **QUIET)
     assert -0.003 < divergence(mixture) < 0.06 < 0.3 < divergence(gaussian)
 

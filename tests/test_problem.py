@@ -1,6 +1,7 @@
 """A model's graph as batched functions, held against PyMC's own."""
 
 import cases
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -213,3 +214,33 @@ def test_shapes_that_differ_or_change_are_refused():
 def test_infinite_data_are_refused():
     with pytest.raises(ValueError, match="'y' hold NaN, inf"):
         fit("abc", cases.black_box(observed=[np.inf]).model)
+
+
+def test_simulate_without_data():
+    with pm.Model() as model:
+        pm.Normal("theta", 3, 2)
+    runs = simulate(4000, model)
+    assert list(runs.children) == ["prior"]
+    assert runs["prior"]["theta"].std() == pytest.approx(2, rel=0.05)
+
+
+def test_a_deep_graph_can_be_sent_to_workers():
+    with pm.Model() as model:
+        state = pm.Normal("theta")
+        for _ in range(400):
+            state = pt.sin(state)
+        pm.Normal("y", state, observed=0.0)
+    simulator, theta = pms.Problem(model).compiled.simulator, np.ones((2, 1))
+    sent = cloudpickle.loads(cloudpickle.dumps(simulator))
+    assert np.array_equal(*(f(theta, np.random.default_rng(0)) for f in (simulator, sent)))
+
+
+def test_a_density_without_draws_serves_only_the_likelihood_methods():
+    with pm.Model() as model:
+        pm.CustomDist(
+            "y", pm.Normal("theta"), logp=lambda y, t: pm.logp(pm.Normal.dist(t), y), observed=1.0
+        )
+    table = pms.compare({"only": model}, method="grid", progressbar=False)
+    assert table["log_evidence"].item() == pytest.approx(stats.norm.logpdf(1, 0, 2**0.5), abs=1e-4)
+    with pytest.raises(pms.UnsupportedModel, match=r"'y'.*cannot be drawn"):
+        fit("abc", model)

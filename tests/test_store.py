@@ -178,3 +178,12 @@ def test_accidents_lose_no_finished_run(accident, tmp_path):
     resumed = fit("smc_abc", model, store=store, **options)
     assert resumed["posterior"].attrs["simulations_reused"] == saved
     assert np.array_equal(flat(resumed, "theta"), flat(fit("smc_abc", model, **options), "theta"))
+
+
+@pytest.mark.parametrize(("method", "budget"), [("lfire", 6000), ("bolfi", 200)])
+def test_a_surrogates_store_serves_other_data(method, budget, tmp_path):
+    simulator = pms.batched(cases.noisy)
+    fit(method, black_box(simulator, [-2.0]).model, simulations=budget, store=tmp_path)
+    result = fit(method, black_box(simulator).model, simulations=budget, store=tmp_path)
+    black_box().check(result, bias=0.2)
+    assert result["posterior"].attrs["simulations_reused"] > 0

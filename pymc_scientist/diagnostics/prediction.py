@@ -54,7 +54,11 @@ class Belief:
     ) -> np.ndarray:
         """Outcomes (repeats, n, outputs); NaN where a run failed."""
         simulator, theta = self.experiment.simulator(design), np.tile(self.theta, (repeats, 1))
-        outcomes = run_forward(simulator, theta, options or EngineOptions(), seed, progressbar)
+        if (
+            options is None or not simulator.has_black_box
+        ):  # a graph is quicker than a worker's start
+            options = EngineOptions()
+        outcomes = run_forward(simulator, theta, options, seed, progressbar)
         outcomes[~np.isfinite(outcomes).all(1)] = np.nan
         return outcomes.reshape(repeats, len(self.theta), -1)
 

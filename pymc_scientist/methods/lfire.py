@@ -85,7 +85,9 @@ def lfire(
     require_memory(6 * simulations * (size + len(problem.observed)), f"{simulations:,} runs")
 
     pilot = problem.prior_runs(int(0.4 * n_marginal))
-    earlier = problem.earlier_runs(10 * simulations, proposals=(_MARGINAL, "lfire", "lfire start"))
+    earlier = problem.earlier_runs(
+        10 * simulations, same_data=True, proposals=(_MARGINAL, "lfire", "lfire start")
+    )
     marginal = [runs for runs in earlier if runs.proposal == _MARGINAL]
     history = [runs for runs in earlier if runs.proposal != _MARGINAL]
     rough = _rough_posterior(problem, pilot, rng)

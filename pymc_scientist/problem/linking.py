@@ -15,6 +15,7 @@ import pytensor.scalar as ps
 from pytensor.compile.mode import Mode
 from pytensor.graph import Apply, FunctionGraph, Variable, node_rewriter
 from pytensor.graph.rewriting.basic import in2out
+from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import Elemwise
 
 _MOST_OPERANDS = 30
@@ -72,7 +73,8 @@ class LazyFunction:
         self._thread = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_thread": None}
+        # Pickling the nodes from the top down keeps a deep graph within the recursion limit.
+        return {"_nodes": list(toposort(self.outputs)), **self.__dict__, "_thread": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _thread=threading.local())

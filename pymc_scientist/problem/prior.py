@@ -9,7 +9,7 @@ from pymc.distributions.continuous import FlatRV, HalfFlatRV
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.densities import LogDensity
-from pymc_scientist.problem.structure import Structure, has_density
+from pymc_scientist.problem.structure import Structure, has_density, require_draws
 from pymc_scientist.problem.transforms import UnconstrainedSpace, is_constraining
 from pymc_scientist.validation import require_memory
 
@@ -41,6 +41,7 @@ class Prior:
                     f"Forward simulation cannot see the transform of {rv.name!r}. "
                     "Add it to `var_names`, or use 'nuts'."
                 )
+        require_draws(structure.parameters)
         self._draw = BatchedFunction([], structure.parameters, fixed=structure.observed)
         self.has_density = all(map(has_density, structure.parameters))
 

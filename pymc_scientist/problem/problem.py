@@ -206,19 +206,24 @@ class Problem:
         return self.engine.fulfil(self.engine.ledger.round(theta, proposal, density))
 
     def earlier_runs(
-        self, limit: int, *, with_density: bool = False, proposals: Sequence[str] | None = None
+        self,
+        limit: int,
+        *,
+        with_density: bool = False,
+        same_data: bool = False,
+        proposals: Sequence[str] | None = None,
     ) -> list[Runs]:
         """Up to ``limit`` runs that earlier calls left in the store. Ask once, after `prior_runs`.
 
         Rounds that were aimed at the same data count towards the budget, so a larger budget
-        adds to them. ``with_density`` keeps to rounds whose ``log_proposal`` is known, and
-        ``proposals`` to rounds of those names.
+        adds to them. ``with_density`` keeps to rounds whose ``log_proposal`` is known,
+        ``same_data`` to those aimed at these data, and ``proposals`` to those of some names.
         """
         runs = []
         for request in self.engine.ledger.earlier(limit, proposals):
             unknown = request.proposal != "prior" and np.isnan(request.log_proposal).any()
             affordable = request.finished.all() or len(request.runs) <= self.simulations_left
-            if affordable and not (with_density and unknown):
+            if affordable and not (with_density and unknown) and (request.charged or not same_data):
                 runs.append(self.engine.fulfil(request))
         return runs
 

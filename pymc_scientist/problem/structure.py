@@ -133,6 +133,7 @@ class Structure:
                 f"Forward simulation cannot see the Potential {potential.name!r}. Write it as a "
                 "distribution, or use a method with a likelihood: 'nuts' or 'tempered'."
             )
+        require_draws([*self.free, *self.observed])
         for rv in self.free:
             if rv.name.removesuffix("unobserved") + "observed" in self.data:
                 raise UnsupportedModel(
@@ -150,6 +151,21 @@ def has_density(rv: Variable) -> bool:
         except (NotImplementedError, RuntimeError):
             return False
     return not isinstance(rv.owner.op, SimulatorRV)
+
+
+def can_draw(rv: Variable) -> bool:
+    """False for a ``pm.CustomDist`` that was given only a density."""
+    random = getattr(rv.owner.op, "_random_fn", None)
+    return not getattr(random, "__qualname__", "").startswith("default_not_implemented")
+
+
+def require_draws(variables: Iterable[Variable]) -> None:
+    """Refuse variables that cannot be drawn from."""
+    for rv in variables:
+        if not can_draw(rv):
+            raise UnsupportedModel(
+                f"{rv.name!r} cannot be drawn from. Give it `random`, or use 'nuts'."
+            )
 
 
 def shared_inputs(model: pm.Model) -> list[SharedVariable]:

@@ -24,7 +24,7 @@ from pymc_scientist.problem.experiment import Design
 from pymc_scientist.problem.rebuilding import Settings
 from pymc_scientist.progress import progress_bar
 from pymc_scientist.science import hypotheses as pool
-from pymc_scientist.science.comparison import beliefs_of
+from pymc_scientist.science.averaging import beliefs_of
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
 from pymc_scientist.science.outcomes import Outcomes
 from pymc_scientist.validation import Seed, one_of, resolve_seed, whole_number

@@ -13,6 +13,7 @@ from pymc_scientist.inference import Fit
 from pymc_scientist.misspecification import culprits
 from pymc_scientist.numerics.typicality import Typicality
 from pymc_scientist.problem.compiled import compile_model
+from pymc_scientist.problem.structure import can_draw
 from pymc_scientist.registry import find_method
 from pymc_scientist.simulation.setup import EngineOptions
 from pymc_scientist.validation import one_of, resolve_seed, whole_number
@@ -118,6 +119,8 @@ def predictive_check(
 ) -> tuple[float, str]:
     """A p-value of the data among the posterior's own predictions; and what misses, if it fails."""
     structure, belief = belief.experiment.structure, belief.thinned(_PREDICTIVE_RUNS, rng)
+    if not all(map(can_draw, structure.observed)):
+        return np.nan, ""
     repeats = 1 if belief.experiment.has_black_box else 5
     outcomes = np.concatenate(belief.simulate({}, repeats, resolve_seed(rng), options))
     return judge(outcomes, structure.data_matrix(structure.data)[0], structure.data_layout.labels)

@@ -2,59 +2,30 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pymc_scientist.archive import read_archive, stored, write_archive
 from pymc_scientist.diagnostics.draws import posterior_table
 from pymc_scientist.errors import warn
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.experiment import Design
 from pymc_scientist.registry import find_method
 from pymc_scientist.science import hypotheses as pool
-from pymc_scientist.science.comparison import evidence_table, predict_average
+from pymc_scientist.science.averaging import predict_average
+from pymc_scientist.science.comparison import evidence_table
 from pymc_scientist.science.design import COLUMNS, rank_designs
 from pymc_scientist.science.history import History, Hypothesis, Record, as_arrays
+from pymc_scientist.science.study_file import Proposal, StudyFile, StudyState
 from pymc_scientist.science.updating import Tracker, stream
 from pymc_scientist.validation import Seed, number_between, one_of, resolve_seed, whole_number
 
 Proposer = Callable[[History, pd.DataFrame, str], Mapping[str, Hypothesis] | None]
 World = Callable[[Design, np.random.Generator], Any]
-
-
-@stored
-@dataclass
-class Proposal:
-    """One call of the proposer: what it was given, and what came of it."""
-
-    records: int
-    beliefs: dict[str, Any]  # the table, as `DataFrame.to_dict("tight")` gives it
-    report: str
-    accepted: list[str] = field(default_factory=list)
-    rejected: dict[str, str] = field(default_factory=dict)  # name -> reason
-
-
-@stored
-@dataclass
-class StudyState:
-    """All of a study that is not code."""
-
-    names: list[str]
-    methods: dict[str, str]
-    default_method: str
-    prior: dict[str, float]
-    seed: int
-    records: list[Record] = field(default_factory=list)
-    scores: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
-    probabilities: dict[str, dict[str, float]] = field(default_factory=dict)  # by record count
-    proposals: list[Proposal] = field(default_factory=list)
 
 
 class Study:
@@ -110,10 +81,10 @@ class Study:
         )
         self.proposer, self.progressbar, self._options = proposer, progressbar, options
         self._trackers = {name: self._tracker(name, h) for name, h in hypotheses.items()}
-        self._path: Path | None = None
+        self._file: StudyFile | None = None
         for design, observation in history:
             self.tell(design, observation)
-        self._path, self._saved = None if path is None else Path(path).absolute(), 0
+        self._file = None if path is None else StudyFile(path)
         self._save()
 
     def _tracker(self, name: str, hypothesis: Hypothesis) -> Tracker:
@@ -141,8 +112,7 @@ class Study:
         A proposed hypothesis that is not in ``hypotheses`` is asked of the ``proposer`` again,
         with what that was given before.
         """
-        if not isinstance(state := read_archive(path), StudyState):
-            raise ValueError(f"{path} does not hold a study.")
+        state = (file := StudyFile(path)).read()
         given = {one_of("hypothesis", name, state.names): h for name, h in hypotheses.items()}
         for proposal in state.proposals:
             if proposer is not None and not set(proposal.accepted) <= set(given):
@@ -155,20 +125,14 @@ class Study:
                 f"The study also has the hypotheses {missing}; pass them, or their proposer."
             )
         self = cls.__new__(cls)
-        self._state, self._path, self._saved = state, Path(path).absolute(), len(state.records)
+        self._state, self._file = state, file
         self.proposer, self.progressbar, self._options = proposer, progressbar, options
         self._trackers = {name: self._tracker(name, given[name]) for name in state.names}
         return self
 
     def _save(self) -> None:
-        if self._path is None:
-            return
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(f"{self._path}.lock", timeout=60):
-            if self._path.exists() and len(read_archive(self._path).records) != self._saved:
-                raise RuntimeError(f"Another study has added to {self._path}. Load it again.")
-            write_archive(self._path, self._state)
-        self._saved = len(self._state.records)
+        if self._file is not None:
+            self._file.write(self._state)
 
     @property
     def history(self) -> History:

@@ -18,7 +18,7 @@ _THREAD_LIMITS = ("OMP", "OPENBLAS", "MKL", "NUMBA", "NUMEXPR")
 class Backend:
     """Runs chunks in the calling process. Subclasses run them elsewhere."""
 
-    time_slice = 0.05  # seconds of work in a chunk: long beside the cost of sending it
+    time_slice = 0.5  # seconds of work in a chunk: long beside the cost of sending it
     start_allowance = 0.0  # seconds, on top of a time-out, for a worker to load the job
 
     def __init__(self, job: Job) -> None:
@@ -110,7 +110,6 @@ def _prepare_worker(parent: int, key: str, payload: bytes) -> None:
 class UsersExecutor(Backend):
     """Any ``concurrent.futures.Executor``. It stays the user's to shut down."""
 
-    time_slice = 0.25
     start_allowance = 60.0
 
     def __init__(self, job: Job, executor: Executor) -> None:

@@ -140,7 +140,7 @@ class Engine:
 
         def receive(blocks: list[Block], report: Report) -> None:
             sizes = np.array([len(block.theta) for block in blocks])
-            rows = np.concatenate([range(b.row, b.row + len(b.theta)) for b in blocks])
+            rows = np.concatenate([np.arange(b.row, b.row + len(b.theta)) for b in blocks])
             outputs = np.concatenate(report.outputs[: len(blocks)])
             if store is not None:
                 seconds = np.repeat(report.seconds[: len(blocks)] / sizes, sizes)

@@ -85,6 +85,8 @@ def open_engine(
         if not options.is_external:
             job = Job(simulator, seed, options.failures)
             backend = choose_backend(job, options.cores, options.executor, options.timeout)
+            if store is not None:  # a chunk is saved as one, so bounds what a kill can lose
+                backend.time_slice = 0.05
             dispatcher = Dispatcher(stack.enter_context(closing(backend)), options.timeout)
         advance = stack.enter_context(progress_bar("Simulating", budget, progressbar))
         engine = Engine(simulator, summarise, Ledger(seed), dispatcher, budget, advance)
