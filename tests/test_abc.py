@@ -60,3 +60,10 @@ def test_auto_rejects_where_the_prior_has_no_density():
     cases.black_box().check(result, bias=0.03)
     with pytest.raises(pms.UnsupportedModel, match=r"no density.*'abc'"):
         fit("npe", model)
+
+
+def test_smc_abc_escapes_a_prior_that_gives_nearly_all_zeros():
+    with pm.Model() as model:
+        pm.Poisson("y", pm.Gamma("rate", 0.01, 0.01), observed=[3, 5, 4])
+    moments = {"rate": (12.01 / 3.01, 12.01**0.5 / 3.01)}
+    cases.Case(model, moments).check(fit("smc_abc", model), bias=0.15)

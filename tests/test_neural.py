@@ -210,3 +210,14 @@ def test_torch_is_left_as_it_was_found():
 def test_cuda_gives_the_right_posterior():
     case = cases.two_modes()
     case.check(fit("npe", case.model, simulations=4000, device="cuda"), bias=0.1)
+
+
+@pytest.mark.parametrize(("method", "budget"), [("nle", 1500), ("abc", 30_000)])
+def test_censored_data(method, budget):
+    with pm.Model() as model:
+        pm.Censored("y", pm.Normal.dist(pm.Normal("theta"), 1), lower=0, observed=[0, 0, 1.2])
+    moments, _ = cases.on_grid(
+        lambda t: stats.norm.logpdf([t, 1.2 - t]).sum(0) + 2 * stats.norm.logcdf(-t),
+        theta=np.linspace(-5, 5, 1001),
+    )
+    cases.Case(model, moments).check(fit(method, model, simulations=budget), bias=0.1)

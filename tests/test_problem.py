@@ -13,6 +13,7 @@ from cases import fit, flat
 from scipy import stats
 
 import pymc_scientist as pms
+from pymc_scientist.problem.linking import LazyFunction
 
 PRIORS = {
     "matrix": lambda: pm.HalfNormal("p", [1, 2, 3], shape=(2, 3)),
@@ -56,6 +57,25 @@ def test_prior_agrees_with_pymc(prior):
 
     restored = problem.from_unconstrained(problem.to_unconstrained(theta, rng))
     np.testing.assert_allclose(restored, theta, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        pt.clip,
+        lambda a, b, c: pt.softplus(400 * a),
+        lambda a, b, c: pt.log1mexp(-(abs(a) ** 9)),
+        lambda a, b, c: pt.second(a, b),
+    ],
+)
+def test_fast_operations_agree_with_pytensors(operation):
+    inputs, values = pt.vectors("a", "b", "c"), np.random.default_rng(0).normal(size=(3, 200))
+    expected = pytensor.function(
+        inputs, operation(*inputs), mode="FAST_COMPILE", on_unused_input="ignore"
+    )
+    np.testing.assert_allclose(
+        LazyFunction(inputs, [operation(*inputs)])(*values)[0], expected(*values), atol=1e-14
+    )
 
 
 def test_an_integer_parameter_used_as_an_index():

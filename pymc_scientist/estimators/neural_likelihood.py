@@ -31,7 +31,7 @@ class NeuralLikelihood(LikelihoodEstimator):
     features: Features  # of one trial
     trials: int
     counts: np.ndarray  # which features are counts
-    natural: np.ndarray  # which of those are never negative
+    limits: np.ndarray  # (2, features): ends at which values pile up, as a zero count or a censor
     density: ConditionalDensity
     success: SuccessModel | None
     region: Region | None  # outside which it was not trained
@@ -59,30 +59,37 @@ class NeuralLikelihood(LikelihoodEstimator):
         features, y = Features.fit(values, x, reduce=long)
         if not y.size:
             raise UnsupportedModel("No output varies between runs, so 'nle' has nothing to learn.")
-        counts = natural = np.zeros(y.shape[1], bool)
+        counts, limits = (
+            np.zeros(y.shape[1], bool),
+            np.outer([-np.inf, np.inf], np.ones(y.shape[1])),
+        )
         if not long:
             kept = values[:, features.columns]
             counts = np.all(kept % 1 == 0, axis=0)
-            natural = counts & (kept.min(0) >= 0)
+            for side, end in enumerate((kept.min(0), kept.max(0))):
+                piled = (kept == end).sum(0) > 2 + 0.01 * len(kept)
+                limits[side, piled] = end[piled]
         success = SuccessModel.fit(scaler(runs.theta), runs.ok, rng)
-        self = cls(scaler, features, trials, counts, natural, None, success, region)  # type: ignore[arg-type]
-        if trials > 1 and not counts.any():  # one pass of this network serves all the trials
+        self = cls(scaler, features, trials, counts, limits, None, success, region)  # type: ignore[arg-type]
+        cells = self._cells(values)
+        if trials > 1 and cells is None:  # one pass of this network serves all the trials
             recipe = replace(recipe, default="mixture")
         with problem.progress("Training", None) as advance:
-            pairs = Pairs(x, y, cells=self._cells(values), groups=groups)
+            pairs = Pairs(x, y, cells=cells, groups=groups)
             self.density = ConditionalDensity.fit(pairs, recipe, rng, advance=advance)
         # A blend would put a floor under the likelihood, which a wide prior multiplies.
         self.density.share = float(self.density.share > 0)
         return self
 
     def _cells(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        """How far each count's cell reaches down and up; that of a zero has no lower end."""
-        if not self.counts.any():
+        """How far each value's cell reaches down and up; one at a limit takes in all beyond it."""
+        if not self.counts.any() and np.isinf(self.limits).all():
             return None
         scale, values = self.features.scaler, values[..., self.features.columns]
         below = scale(values) - scale(values - 0.5 * self.counts)
-        below[self.natural & (values == 0)] = np.inf
-        return below, scale(values + 0.5 * self.counts) - scale(values)
+        above = scale(values + 0.5 * self.counts) - scale(values)
+        below[values == self.limits[0]], above[values == self.limits[1]] = np.inf, np.inf
+        return below, above
 
     def restore(self, model: pm.Model, summary: Callable[..., Any] | None, **modules: Any) -> None:
         super().restore(model, summary)

@@ -28,9 +28,13 @@ class Inputs:
     log_scaler: Scaler
 
     @classmethod
-    def of(cls, problem: Problem) -> "Inputs":
+    def of(cls, problem: Problem, focus: np.ndarray | None = None) -> "Inputs":
+        """With ``focus`` (n, parameters), those set the scale, and the rest is drawn in close."""
         draws = problem.sample_prior(4096, np.random.default_rng(0))
         scaler = Scaler.fit(draws)
+        if focus is not None:
+            near = Scaler.fit(scaler.powered(focus), powers=False)
+            scaler.centre, scaler.scale = near.centre, np.minimum(near.scale, scaler.scale)
         positive = (draws.min(0) > 0) & (scaler.power > 0)
         return cls(scaler, positive, Scaler.fit(np.log(draws[:, positive]), powers=False))
 

@@ -95,7 +95,8 @@ def lfire(
     if (missing := min(missing, problem.simulations_left)) > 0:
         theta, log_proposal = propose(problem, rough.widened(2.2), missing, 0.15, rng)
         marginal.append(problem.run_round(theta, _MARGINAL, log_proposal))
-    fitter = _Fitter.against(problem, marginal or [pilot], degree, rng)
+    inputs = Inputs.of(problem, focus=propose(problem, rough.widened(2), 1000, 1e-9, rng)[0])
+    fitter = _Fitter.against(problem, marginal or [pilot], inputs, degree, rng)
 
     points, box = problem.simulations_left // n_theta, None
     if mode == "grid" and points >= 2**size:
@@ -172,9 +173,14 @@ class _Fitter:
 
     @classmethod
     def against(
-        cls, problem: Problem, marginal: list[Runs], degree: int, rng: np.random.Generator
+        cls,
+        problem: Problem,
+        marginal: list[Runs],
+        inputs: Inputs,
+        degree: int,
+        rng: np.random.Generator,
     ) -> "_Fitter":
-        runs, inputs = Runs.join(marginal), Inputs.of(problem)
+        runs = Runs.join(marginal)
         weights = np.concatenate([len(r) * normalise(-r.log_proposal) for r in marginal])
         if runs.ok.sum() < 2 * _FEWEST_RUNS:
             raise UnsupportedModel("Too few runs succeeded for 'lfire'. Raise `simulations`.")

@@ -91,6 +91,10 @@ def _accept(
     ranked = ranked[np.isfinite(ranked)]
     if not len(ranked):
         raise ValueError("No run has a finite distance from the data.")
+    # Where many runs tie, as at a count of zero, accepting them all would stall the tolerance.
+    edge = ranked[min(int(wanted), len(ranked) - 1)]
+    if np.sum(ranked == edge) > wanted and np.sum(ranked < edge) >= 3:
+        ranked = ranked[ranked < edge]
     count = wanted
     while True:  # the count grows by a tenth at least, until it covers all runs
         tolerance = ranked[min(int(count), len(ranked) - 1)]

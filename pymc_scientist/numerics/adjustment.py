@@ -28,11 +28,16 @@ def adjust(points: np.ndarray, gaps: np.ndarray, weights: np.ndarray) -> np.ndar
         features = with_products(rows)
         features[:, : rows.shape[1]] *= 30
         curved = Ridge.fit(features[:-1], points, weights)
-        fitted, leverage = curved(features), curved.leverage
+        better = curved.error < (1 + 2 / effective_size(weights)) * linear.error
+        fitted = np.where(better, curved(features), fitted)
+        leverage = np.where(better, curved.leverage, leverage)
     residuals = (points - fitted[:-1]) / np.sqrt(1 - leverage)
 
     squares = residuals**2
     log_squares = np.log(squares + 0.05 * (weights @ squares) + 1e-300)
     bounded = squash(rows, knee=2.0)
     log_variance = Ridge.fit(bounded[:-1], log_squares, weights)(bounded)
-    return fitted[-1] + residuals * np.exp((log_variance[-1] - log_variance[:-1]) / 2)
+    moved = fitted[-1] + residuals * np.exp((log_variance[-1] - log_variance[:-1]) / 2)
+    # A regression says nothing of values far beyond those that it has seen.
+    low, lower, upper, high = np.quantile(points, [0, 0.1, 0.9, 1], axis=0)
+    return moved.clip(low - 3 * (lower - low), high + 3 * (high - upper))

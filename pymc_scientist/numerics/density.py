@@ -125,8 +125,8 @@ class ConditionalDensity:
         data, shape = self._inputs(pairs), () if pairs.raw is None else pairs.raw.shape[1:]
         self.config = recipe.config(rows, y.shape[1], data["context"].shape[1], shape)
         if pairs.cells is not None and self.config["estimator"] != "autoregressive":
-            below, above = np.minimum(data.pop("below"), data["above"]), data.pop("above")
-            data["residual"] = data["residual"] + rng.uniform(-below, above)
+            reach = np.minimum(data.pop("below"), data.pop("above"))
+            data["residual"] = data["residual"] + rng.uniform(-reach, reach)
         if pairs.weights is not None:
             data["weight"] = pairs.weights / pairs.weights.mean()
         split = validation_split(len(y), self.config["members"], pairs.groups, held_out, rng)

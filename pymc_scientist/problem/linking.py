@@ -30,12 +30,17 @@ def log1mexp(x: np.ndarray) -> np.ndarray:
     return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
+def clip(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Unlike NumPy's, the lower limit wins; ``pm.Censored`` relies on that."""
+    return np.where(x < low, low, np.minimum(x, high))
+
+
 def second(first: np.ndarray, value: np.ndarray) -> np.ndarray:
     return np.broadcast_arrays(first, value)[1]
 
 
 _NUMPY_FORMS = {
-    ps.clip: "numpy.clip",
+    ps.clip: f"{__name__}.clip",
     ps.identity: "numpy.copy",
     ps.second: f"{__name__}.second",
     ps.softplus: f"{__name__}.softplus",
