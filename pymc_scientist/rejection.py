@@ -79,8 +79,18 @@ def adjusted(
     points = problem.to_unconstrained(theta)
     distinct = np.array([len(np.unique(column)) for column in points.T])
     moves = ~problem.is_integer | (distinct > _FEW_INTEGERS)
-    points[:, moves] = adjust(points[:, moves], gaps, weights)
-    theta, log_prior = problem.prior_at(points)
+    log_jacobian = problem.compiled.prior.space.backward(points)[1]
+    points[:, moves], fit = adjust(points[:, moves], gaps, weights)
+    original, (theta, log_prior) = theta, problem.prior_at(points)
+    # A transform keeps draws inside a bound, but far from the bound it only bends a straight line.
+    if original.shape == points.shape and np.any(log_jacobian):
+        plain = original.copy()
+        plain[:, moves], plain_fit = adjust(original[:, moves], gaps, weights)
+        plain[:, problem.is_integer] = plain[:, problem.is_integer].round()
+        plain_prior = problem.log_prior(plain)
+        fits_better = plain_fit > fit - np.average(log_jacobian, weights=weights)
+        if fits_better and np.isfinite(plain_prior).mean() > 0.98:
+            theta, log_prior = plain, plain_prior
     if not np.isfinite(log_prior).any():
         raise UnsupportedModel(
             "The regression adjustment moved every draw out of the prior's support, so the data "

@@ -67,3 +67,15 @@ def test_smc_abc_escapes_a_prior_that_gives_nearly_all_zeros():
         pm.Poisson("y", pm.Gamma("rate", 0.01, 0.01), observed=[3, 5, 4])
     moments = {"rate": (12.01 / 3.01, 12.01**0.5 / 3.01)}
     cases.Case(model, moments).check(fit("smc_abc", model), bias=0.15)
+
+
+def test_smc_abc_at_the_edge_of_the_prior():
+    data = np.random.default_rng(0).normal(1.5, 0.13, 50)
+    with pm.Model() as model:
+        pm.Normal("x", pm.Uniform("mu", 0, 3), pm.Uniform("sigma", 0.1, 2.5), observed=data)
+    moments, _ = cases.on_grid(
+        lambda m, s: -50 * np.log(s) - 25 * (data.var() + (data.mean() - m) ** 2) / s**2,
+        mu=np.linspace(1.3, 1.7, 400),
+        sigma=np.linspace(0.1, 0.3, 400),
+    )
+    cases.Case(model, moments).check(fit("smc_abc", model, summary=cases.mean_and_sd), bias=0.1)

@@ -9,6 +9,8 @@ proportion to its effective sample size.
 import numpy as np
 
 from pymc_scientist.numerics.mixture import GaussianMixture
+from pymc_scientist.numerics.ridge import Ridge, with_products
+from pymc_scientist.numerics.scaling import squash
 from pymc_scientist.numerics.weights import effective_size, normalise
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
@@ -59,8 +61,9 @@ def smc_abc(
         metric = Metric(problem, Runs.join(history[len(history) // 2 :]), distance)
         known = distances if distance is not None else []  # only the default distance adapts
         distances = known + [metric(runs.summaries) for runs in history[len(known) :]]
-        wanted = min(simulations / 5, 2.4 * simulations**0.7) if last else max(batch / 5, 10 * size)
-        accepted, weights, tolerance = _accept(history, distances, wanted)
+        wanted = min(simulations / 4, 3 * simulations**0.7) if last else max(batch / 3, 15 * size)
+        parts, tolerance = _accept(history, distances, int(wanted))
+        accepted, weights = Runs.join(parts), _pooled_weights(parts, metric if adjust else None)
         tolerances.append(tolerance)
         if last:
             break
@@ -84,23 +87,34 @@ def smc_abc(
 
 
 def _accept(
-    history: list[Runs], distances: list[np.ndarray], wanted: float
-) -> tuple[Runs, np.ndarray, float]:
-    """The runs within the smallest tolerance that gives the wanted effective sample size."""
+    history: list[Runs], distances: list[np.ndarray], wanted: int
+) -> tuple[list[Runs], float]:
+    """The runs of each round that are among the nearest of all, and the tolerance."""
     ranked = np.sort(np.concatenate(distances))
     ranked = ranked[np.isfinite(ranked)]
     if not len(ranked):
         raise ValueError("No run has a finite distance from the data.")
+    tolerance = ranked[min(wanted, len(ranked) - 1)]
     # Where many runs tie, as at a count of zero, accepting them all would stall the tolerance.
-    edge = ranked[min(int(wanted), len(ranked) - 1)]
-    if np.sum(ranked == edge) > wanted and np.sum(ranked < edge) >= 3:
-        ranked = ranked[ranked < edge]
-    count = wanted
-    while True:  # the count grows by a tenth at least, until it covers all runs
-        tolerance = ranked[min(int(count), len(ranked) - 1)]
-        parts = [r[d <= tolerance] for r, d in zip(history, distances, strict=True)]
-        shares = [normalise(-part.log_proposal) for part in parts if len(part)]
-        weights = np.concatenate([share * effective_size(share) for share in shares])
-        if weights.sum() >= wanted or count >= len(ranked):
-            return Runs.join(parts), np.maximum(weights, 1e-300), float(tolerance)
-        count = 1.1 * count + 1
+    if np.sum(ranked == tolerance) > wanted and np.sum(ranked < tolerance) >= 3:
+        tolerance = ranked[ranked < tolerance][-1]
+    parts = [runs[values <= tolerance] for runs, values in zip(history, distances, strict=True)]
+    return [part for part in parts if len(part)], float(tolerance)
+
+
+def _pooled_weights(parts: list[Runs], metric: Metric | None) -> np.ndarray:
+    """Importance weights, in which each round counts by its effective sample size.
+
+    The adjustment needs only the parameters given the summaries, which no function of the
+    summaries changes. So, with a metric, the part of a weight that they explain is taken out.
+    """
+    weights = []
+    for part in parts:
+        log_weights = -part.log_proposal
+        if metric is not None and len(part) >= 20 and np.ptp(log_weights):
+            gaps = metric.gaps(part.summaries)
+            features = with_products(squash(gaps / (gaps.std(0) + 1e-300), knee=2), most=6)
+            log_weights = log_weights - Ridge.fit(features, log_weights[:, None]).held_out[:, 0]
+        share = normalise(log_weights)
+        weights.append(share * effective_size(share))
+    return np.maximum(np.concatenate(weights), 1e-300)

@@ -11,14 +11,17 @@ from pymc_scientist.numerics.scaling import squash
 from pymc_scientist.numerics.weights import effective_size
 
 
-def adjust(points: np.ndarray, gaps: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Adjust points (n, d), whose summaries differ from the observed ones by gaps (n, k)."""
+def adjust(points: np.ndarray, gaps: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """Adjust points (n, d), whose summaries differ from the observed ones by gaps (n, k).
+
+    Also returns the mean log density of the points under the regression, up to a constant.
+    """
     weights = weights / weights.sum()
     centre = weights @ gaps
     spread = np.sqrt(weights @ (gaps - centre) ** 2)
     varies = spread > 1e-9 * abs(gaps).max(0)
     if not varies.any() or effective_size(weights) < 10:
-        return points
+        return points, 0.0
     # The last row stands for the observed data.
     rows = (np.vstack([gaps, 0 * centre]) - centre)[:, varies] / spread[varies]
     linear = Ridge.fit(rows[:-1], points, weights)
@@ -35,9 +38,11 @@ def adjust(points: np.ndarray, gaps: np.ndarray, weights: np.ndarray) -> np.ndar
 
     squares = residuals**2
     log_squares = np.log(squares + 0.05 * (weights @ squares) + 1e-300)
-    bounded = squash(rows, knee=2.0)
+    bounded = with_products(squash(rows, knee=2.0), most=0)
     log_variance = Ridge.fit(bounded[:-1], log_squares, weights)(bounded)
     moved = fitted[-1] + residuals * np.exp((log_variance[-1] - log_variance[:-1]) / 2)
     # A regression says nothing of values far beyond those that it has seen.
     low, lower, upper, high = np.quantile(points, [0, 0.1, 0.9, 1], axis=0)
-    return moved.clip(low - 3 * (lower - low), high + 3 * (high - upper))
+    size = np.log(weights @ (squares / np.exp(log_variance[:-1])) + 1e-300)
+    fit = -0.5 * np.sum(weights @ log_variance[:-1] + size)
+    return moved.clip(low - 3 * (lower - low), high + 3 * (high - upper)), float(fit)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ def block_seed(seed: int, run: int) -> int:
 def seed_global_generators(seed: int) -> None:
     """Seed the generators that a simulator might use in place of its ``rng``."""
     # Setting a small generator's state is ten times as quick as seeding NumPy's own.
-    start = {"state": seed, "inc": (seed * 0x9E3779B97F4A7C15 | 1) % 2**128}
+    start: Any = {"state": seed, "inc": (seed * 0x9E3779B97F4A7C15 | 1) % 2**128}
     _STAND_IN.state = {"bit_generator": "PCG64", "state": start, "has_uint32": 0, "uinteger": 0}
     np.random.set_bit_generator(_STAND_IN)
     random.seed(seed)
