@@ -51,7 +51,8 @@ class Contrast:
         overlap = max(np.median(own), np.sort(others)[min(20, len(others) - 1)])
         total = len(runs) / weights[others <= overlap].sum()
         # Distant reference runs only have to be told apart, so a few stand for all.
-        interest = weights * (expit((np.quantile(own, 0.99) + 4 - others) / 4) + 0.002)
+        near = weights * expit((np.quantile(own, 0.99) + 4 - others) / 4)
+        interest = near / (near.sum() + 1e-300) + 0.1 * weights
         chance = np.minimum(1, _REFERENCE_SHARE * len(runs) * interest / interest.sum())
         rows = np.flatnonzero(np.diff(np.floor(np.cumsum(chance) + 0.5), prepend=0))
         weights = weights[rows] / chance[rows]
