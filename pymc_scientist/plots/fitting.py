@@ -108,7 +108,10 @@ def plot_surrogate(surrogate: Surrogate, parameters: Sequence[str] | None = None
         y, names = np.interp(x, lines[0], surface), ("log likelihood, from its peak", "density")
     else:
         shading = wide.contourf(
-            *lines, surface, [-50, -30, -20, -12, -8, -4, -2, -1, 0], cmap="Greys", vmax=25
+            *lines,
+            surface,
+            [-50, -30, -20, -12, -8, -4, -2, -1, 0],
+            colors=[str(0.98 - 0.06 * k) for k in range(8)],
         )
         figure.colorbar(shading, label="log likelihood, from its peak", location="bottom")
         figure.colorbar(

@@ -222,7 +222,8 @@ class LearnedPrior:
         size = len(self.flow.mean)
         typical, earlier, variables = self.from_latent(np.zeros(size)), pt.zeros(size), {}
         for name, factor in self._factors().items():
-            rv = LearnedRV(factor)(earlier, typical[name][0])
+            rng = pt.random.shared_rng(seed=None)
+            _, rv = LearnedRV(factor)(earlier, typical[name][0], rng=rng, return_next_rng=True)
             variables[name] = model.register_rv(
                 rv, name, dims=tuple(self.dims.get(name, ())) or None
             )

@@ -237,7 +237,7 @@ def _transaction(file: Path, journal: str) -> Iterator[sqlite3.Connection]:
 
 def _beside(values: pd.DataFrame, record: pd.DataFrame) -> pd.DataFrame:
     """The model's names win where one is also the name of a column of ours."""
-    return values.join(record, rsuffix="_of_run")
+    return values.join(record.rename(columns={name: f"{name}_of_run" for name in values}))
 
 
 def _blob(row: np.ndarray) -> bytes:
