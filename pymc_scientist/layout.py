@@ -98,10 +98,15 @@ class Layout:
         return np.hstack([np.broadcast_to(array, (rows, array.shape[1])) for array in arrays])
 
 
+def as_floats(values: Any) -> np.ndarray:
+    """A float array, with NaN for any masked value."""
+    return np.asarray(np.ma.filled(np.ma.asarray(values, float), np.nan))
+
+
 def _rows_of(slot: Slot, values: Mapping[str, Any]) -> np.ndarray:
     if slot.name not in values:
         raise ValueError(f"No values were given for {slot.name!r}.")
-    array = np.ma.filled(np.ma.asarray(values[slot.name], float), np.nan)
+    array = as_floats(values[slot.name])
     if array.shape[max(array.ndim - len(slot.shape), 0) :] != slot.shape:
         raise ValueError(
             f"{slot.name!r} must end in the shape {slot.shape}, but has shape {array.shape}."

@@ -13,7 +13,12 @@ from pymc_scientist.archive import stored
 from pymc_scientist.errors import warn
 from pymc_scientist.misspecification import check_data
 from pymc_scientist.numerics.typicality import Typicality
-from pymc_scientist.numerics.weights import effective_size, normalise, systematic_resample
+from pymc_scientist.numerics.weights import (
+    effective_size,
+    merge_copies,
+    normalise,
+    systematic_resample,
+)
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.problem.structure import Structure
 from pymc_scientist.simulation.engine import Engine
@@ -71,17 +76,10 @@ def resample_chains(
         if not np.isfinite(particles).all():
             raise ValueError("The method returned draws that are NaN or infinite.")
         if not problem.layout.is_integer.all():  # equal integers need not be copies
-            particles, weights = _merge_copies(particles, weights)
+            particles, weights = merge_copies(particles, weights)
         total_size += effective_size(weights)
         parts.append(particles[systematic_resample(weights, draws * chains // populations, rng)])
     return np.reshape(parts, (chains, draws, size)), total_size
-
-
-def _merge_copies(particles: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    rows = np.ascontiguousarray(particles).view(f"V{8 * particles.shape[1]}").ravel()
-    _, first, group = np.unique(rows, return_index=True, return_inverse=True)
-    order = np.argsort(first)
-    return particles[first[order]], np.bincount(group, weights)[order]
 
 
 def to_datatree(

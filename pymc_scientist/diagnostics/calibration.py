@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from pymc_scientist.layout import Layout
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.progress import progress_bar
 from pymc_scientist.results import named_dataset
-from pymc_scientist.simulation.setup import EngineOptions
+from pymc_scientist.simulation.setup import WHERE, EngineOptions
 from pymc_scientist.validation import (
     Seed,
     check_keywords,
@@ -32,7 +33,6 @@ from pymc_scientist.validation import (
 LEVELS = np.array([0.5, 0.68, 0.8, 0.9, 0.95, 0.99])
 ERROR_RATE = 0.01  # of any false alarm in a whole report
 _LEAST_CONTRACTION = 0.02
-_WHERE = ("cores", "executor", "timeout", "failures")
 _log = logging.getLogger("pymc_scientist")
 
 
@@ -72,14 +72,13 @@ def calibrate(
     datasets, draws = whole_number("datasets", datasets, 10), whole_number("draws", draws, 20)
     # A stream of its own, so that the seed used in training does not repeat the training runs.
     rng = np.random.default_rng([resolve_seed(random_seed), 0xCA1B])
-    where = {name: options[name] for name in _WHERE if name in options}
     if isinstance(subject := estimator_or_method, Estimator):
-        check_keywords("calibrate", options, extra=(*_WHERE, "sampler"))
+        check_keywords("calibrate", options, extra=(*WHERE, "sampler"))
         subject.require_amortised()
-        problem = subject.problem_for(None)
+        problem, where = subject.problem_for(None), EngineOptions.where(options)
     else:
         fit = Fit(subject, model, 0, False, options)
-        problem, where = fit.problem, where if fit.method.needs == "simulator" else {}
+        problem, where = fit.problem, replace(fit.engine_options, store=None)
         _announce(fit, datasets)
     structure = problem.structure
     layout = Layout(
@@ -92,10 +91,10 @@ def calibrate(
     def kept(theta: np.ndarray) -> np.ndarray:
         return np.concatenate([theta[..., problem.layout.columns[k]] for k in layout.names], -1)
 
-    truth, data = _fresh_runs(problem, datasets, EngineOptions(**where), rng, progressbar)
+    truth, data = _fresh_runs(problem, datasets, where, rng, progressbar)
     alarms = []
     if isinstance(subject, Estimator):
-        sampler = {name: value for name, value in options.items() if name not in where}
+        sampler = {name: value for name, value in options.items() if name not in WHERE}
         posteriors = kept(subject.draw_many(data, draws, rng, **sampler))
         if (typicality := subject.provenance.spending.typicality) is not None:
             alarms = list(typicality.judge(problem.summary(data)).flagged)

@@ -19,6 +19,14 @@ def effective_size(weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / np.square(weights).sum())
 
 
+def merge_copies(points: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows of (n, d) in their first order, and the total weight of each."""
+    rows = np.ascontiguousarray(points, float).view(f"V{8 * points.shape[1]}").ravel()
+    _, first, group = np.unique(rows, return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    return points[first[order]], np.bincount(group, weights)[order]
+
+
 def systematic_resample(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """``count`` indices in rising order, each drawn within one of its expected number of times."""
     totals = np.cumsum(weights)

@@ -8,8 +8,9 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from pymc_scientist.layout import Layout, Slot
+from pymc_scientist.layout import Layout, Slot, as_floats
 from pymc_scientist.numerics.scaling import independent_columns
+from pymc_scientist.numerics.weights import merge_copies
 from pymc_scientist.priors.supports import Box, Support
 from pymc_scientist.validation import one_of
 
@@ -54,7 +55,7 @@ class Samples:
                 self.coords[str(dim)] = labels.astype(str) if labels.dtype.kind in "OT" else labels
             values = values.to_numpy().reshape(-1, *values.shape[values.ndim - len(own) :])
         try:
-            array = np.asarray(np.ma.filled(np.ma.asarray(values, float), np.nan))
+            array = as_floats(values)
         except (TypeError, ValueError) as error:
             raise ValueError(
                 f"The samples of {name!r} are not an array of numbers: {error}"
@@ -144,9 +145,7 @@ def merge_repeats(
 
     A repeated draw, or its neighbour in a Markov chain, must not be both learned and held out.
     """
-    _, first, copies = np.unique(points, axis=0, return_index=True, return_inverse=True)
-    order = np.argsort(first)
-    points, weights = points[first[order]], np.bincount(copies, weights)[order]
+    points, weights = merge_copies(points, weights)
     points, weights = points[weights > 0], weights[weights > 0]
     steps = np.diff(points, axis=0)
     is_sorted = np.any((steps >= 0).all(0) | (steps <= 0).all(0))

@@ -15,6 +15,7 @@ from pytensor.graph.replace import _vectorize_node
 from pytensor.tensor.random.type import RandomType
 
 from pymc_scientist.errors import UnsupportedModel
+from pymc_scientist.layout import as_floats
 from pymc_scientist.problem.linking import LazyFunction
 from pymc_scientist.problem.marking import Batched
 
@@ -155,7 +156,7 @@ class BlackBox(RandomOp):
         if result is None:
             raise TypeError(f"The simulator of {self.label!r} returned None.")
         if isinstance(result, np.ma.MaskedArray):
-            result = np.ma.filled(result.astype(float), np.nan)
+            result = as_floats(result)
         return np.array(result, float)
 
     def compute(self, state: BatchState, inputs: Sequence[Any]) -> list[np.ndarray]:

@@ -12,6 +12,7 @@ from pymc_scientist.diagnostics.prediction import predict
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
+from pymc_scientist.simulation.setup import EngineOptions
 from pymc_scientist.validation import Seed, resolve_seed
 
 
@@ -77,7 +78,7 @@ def predict_average(
     results, weights = beliefs_of(
         hypotheses, method, results, probabilities, rng, progressbar, options
     )
-    where = vars(pool.engine_options(options))
+    where = vars(EngineOptions.where(options))
     parts = [
         predict(
             results[name],

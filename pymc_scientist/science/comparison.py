@@ -109,7 +109,7 @@ def _by_evidence(
     for name, result in results.items():
         attrs = result["posterior"].attrs
         check = pool.predictive_check(
-            Belief.of(hypotheses[name], result), rng, pool.engine_options(options)
+            Belief.of(hypotheses[name], result), rng, EngineOptions.where(options)
         )
         rows[name] = evidence_row(
             attrs["log_evidence"], attrs.get("log_evidence_se", np.nan), check, basis

@@ -27,6 +27,7 @@ from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.averaging import beliefs_of
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
 from pymc_scientist.science.outcomes import Outcomes
+from pymc_scientist.simulation.setup import EngineOptions
 from pymc_scientist.validation import Seed, one_of, resolve_seed, whole_number
 
 COLUMNS = {
@@ -101,7 +102,7 @@ def rank_designs(
     for name, model in hypotheses.items():
         for design in settings[name]:
             Settings(model).under(design)
-    rng, where = np.random.default_rng(resolve_seed(random_seed)), pool.engine_options(options)
+    rng, where = np.random.default_rng(resolve_seed(random_seed)), EngineOptions.where(options)
     results, weights = beliefs_of(
         hypotheses, method, results, probabilities, rng, progressbar, options
     )

@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 
 from pymc_scientist.archive import stored
+from pymc_scientist.layout import as_floats
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.rebuilding import rebuild
 
@@ -43,7 +44,7 @@ def as_arrays(values: Mapping[str, Any], what: str) -> dict[str, np.ndarray]:
     """Finite float arrays with at least one axis."""
     arrays = {}
     for name in values:
-        array = np.ma.filled(np.ma.array(values[name], float, ndmin=1, copy=True), np.nan)
+        array = np.array(as_floats(values[name]), ndmin=1)
         if not array.size or not np.isfinite(array).all():
             raise ValueError(
                 f"The {what}'s {name!r} must hold finite numbers, not {values[name]!r}."

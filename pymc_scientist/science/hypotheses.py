@@ -134,13 +134,6 @@ def judge(runs: np.ndarray, observed: np.ndarray, labels: list[str]) -> tuple[fl
     return verdict.p_value[0], culprits(verdict.misses[0], labels) if verdict.flagged[0] else ""
 
 
-def engine_options(options: Mapping[str, Any]) -> EngineOptions:
-    """Where to simulate, out of a method's options."""
-    return EngineOptions(
-        **{k: options[k] for k in ("cores", "executor", "timeout", "failures") if k in options}
-    )
-
-
 def own_settings(
     design: Mapping[str, Any], model: pm.Model, hypotheses: Hypotheses
 ) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from pymc_scientist.science.design import COLUMNS, rank_designs
 from pymc_scientist.science.history import History, Hypothesis, Record, as_arrays
 from pymc_scientist.science.study_file import Proposal, StudyFile, StudyState
 from pymc_scientist.science.updating import Tracker, stream
+from pymc_scientist.simulation.setup import EngineOptions
 from pymc_scientist.validation import Seed, number_between, one_of, resolve_seed, whole_number
 
 Proposer = Callable[[History, pd.DataFrame, str], Mapping[str, Hypothesis] | None]
@@ -283,7 +284,7 @@ class Study:
         return "\n".join(lines)
 
     def _as_believed(self, purpose: str) -> dict[str, Any]:
-        where = vars(pool.engine_options(self._options))
+        where = vars(EngineOptions.where(self._options))
         return where | {
             "results": self.results,
             "probabilities": self.beliefs["probability"],

@@ -25,6 +25,7 @@ from pymc_scientist.registry import find_method
 from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.comparison import evidence_row
 from pymc_scientist.science.history import History, Hypothesis, Record, model_of
+from pymc_scientist.simulation.setup import EngineOptions
 from pymc_scientist.validation import resolve_seed
 
 _PREDICTIVE_RUNS = 4000
@@ -65,7 +66,7 @@ class Tracker:
         self.row = evidence_row(
             attrs["log_evidence"] if gives_evidence else total,
             attrs.get("log_evidence_se", np.nan) if gives_evidence else np.sqrt(variance),
-            pool.predictive_check(Belief.of(model, result), rng, pool.engine_options(self.options)),
+            pool.predictive_check(Belief.of(model, result), rng, EngineOptions.where(self.options)),
             "the data" if gives_evidence else "simulated predictions of the data",
         )
 
@@ -97,7 +98,7 @@ class Tracker:
         design = {k: v for k, v in record.design.items() if k in experiment.settings.data}
         repeats = -(-_PREDICTIVE_RUNS // len(belief.theta))
         runs = np.concatenate(
-            belief.simulate(design, repeats, resolve_seed(rng), pool.engine_options(self.options))
+            belief.simulate(design, repeats, resolve_seed(rng), EngineOptions.where(self.options))
         )
         observed = experiment.layout(design).as_matrix(record.observation)[0]
         halves = [_log_density_at(observed, half, rng) for half in (runs[::2], runs[1::2])]

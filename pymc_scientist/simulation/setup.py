@@ -1,7 +1,7 @@
 """From the options that all likelihood-free methods share to a running engine."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,8 @@ from pymc_scientist.simulation.ledger import Ledger, StoredLedger
 from pymc_scientist.simulation.store import DATABASE, Store
 from pymc_scientist.simulation.worker import Job, Simulator
 from pymc_scientist.validation import number_between, whole_number
+
+WHERE = ("cores", "executor", "timeout", "failures")
 
 
 @dataclass
@@ -41,6 +43,11 @@ class EngineOptions:
             raise TypeError(f"`failures` must be exception types, not {self.failures!r}.")
         if self.is_external and self.store is None:
             raise ValueError("`executor='external'` needs a `store`, to list the runs in.")
+
+    @classmethod
+    def where(cls, options: Mapping[str, Any]) -> "EngineOptions":
+        """Out of a method's options, without its store: for runs that no method will reuse."""
+        return cls(**{name: options[name] for name in WHERE if name in options})
 
     @property
     def is_external(self) -> bool:

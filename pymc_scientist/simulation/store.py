@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_scientist.errors import StoreError
-from pymc_scientist.layout import Layout
+from pymc_scientist.layout import Layout, as_floats
 from pymc_scientist.simulation.seeds import block_seed
 
 FORMAT_VERSION = 1
@@ -206,7 +206,7 @@ class Store:
         """
         numbers = np.asarray(runs).ravel()
         if not hasattr(outputs, "keys") or isinstance(outputs, pd.DataFrame):
-            outputs = np.ma.filled(np.ma.asarray(outputs, float), np.nan)
+            outputs = as_floats(outputs)
             outputs = outputs.reshape(len(outputs), -1)
         matrix = self.outputs.as_matrix(outputs)
         if len(matrix) != len(numbers):
