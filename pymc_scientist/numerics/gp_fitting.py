@@ -24,6 +24,7 @@ with warnings.catch_warnings(action="ignore"):  # GPyTorch calls a function that
 
 _JITTER = 1e-9
 _VALUES = 3000
+_OVERFLOW = 300
 
 
 class _Marginal(gpytorch.models.GP):
@@ -57,7 +58,9 @@ class _Marginal(gpytorch.models.GP):
         amplitudes, cross = self.log_amplitudes.exp(), self.kernel(self.inducing, x).to_dense()
         smooth = torch.linalg.solve_triangular(self.inducing_root(), cross, upper=False).mT
         features = [smooth * amplitudes[:, :1, None], trend * amplitudes[:, None, self.trend_group]]
-        variance = ((self.noise_weights @ noise.T).clamp(*LOG_NOISE_RANGE) + log_factor).exp()
+        # Past its upper limit the noise keeps a gradient, or a long step would strand it there.
+        logs = (self.noise_weights @ noise.T).clamp(LOG_NOISE_RANGE[0], _OVERFLOW)
+        variance = (logs + log_factor).exp()
         covariance = LowRankRootLinearOperator(torch.cat(features, 2)).add_diagonal(variance)
         return gpytorch.distributions.MultivariateNormal(torch.zeros_like(variance), covariance)
 
