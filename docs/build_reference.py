@@ -12,6 +12,7 @@ PAGE = Path(__file__).with_name("api.md")
 INTERNAL = {
     *("answer", "bind", "create", "draw", "draw_inside", "draw_many", "engine", "log_density"),
     *("problem_for", "require_amortised", "restore", "simulating", "surrogate", "with_data"),
+    *("flattened", "guide", "restore_network"),
     *("add_round", "query", "requests", "transaction"),
 }
 

@@ -38,7 +38,8 @@ def load(
     check_keywords("load", modules, extra=("estimator", "embedding"))
     content = read_archive(path)
     if isinstance(content, Estimator):
-        content.restore(pm.modelcontext(model), summary, **modules)
+        content.restore(pm.modelcontext(model), summary)
+        content.restore_network(**modules)
     elif type(content).__name__ == "StudyState":
         raise ValueError(f"{path} holds a study. Resume it with `pms.Study.load`.")
     return content

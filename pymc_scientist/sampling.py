@@ -1,11 +1,13 @@
 """Sampling the prior times any likelihood, be it the model's own or a learned one."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pymc_scientist.errors import warn
+from pymc_scientist.numerics.mixture import GaussianMixture
 from pymc_scientist.numerics.moves import Target
 from pymc_scientist.numerics.tempering import Tempered, temper
 from pymc_scientist.numerics.weights import effective_size, normalise
@@ -35,14 +37,28 @@ def run_tempering(
     populations: int,
     particles: int,
     rng: np.random.Generator,
+    guide: GaussianMixture | None = None,
     **options: Any,
 ) -> Tempered:
-    """`temper`, from prior draws and in the unconstrained space."""
+    """`temper` in the unconstrained space.
+
+    It starts from the prior, or from a ``guide`` that covers the posterior and so saves rungs.
+    """
     total = populations * particles
     require_memory(30 * total * (problem.layout.size + 4), f"{total:,} particles")
-    start = problem.prior_points(total, rng)
     target = posterior_target(problem, log_likelihood)
+    if guide is None:
+        start = problem.prior_points(total, rng)
+    else:
+        start, target = guide.sample(total, rng), partial(_relative_to, guide, target)
     return temper(target, start.reshape(populations, particles, -1), rng, **options)
+
+
+def _relative_to(
+    guide: GaussianMixture, target: Target, points: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    base = guide.log_density(points)
+    return base, np.add(*target(points)) - base
 
 
 def tempered_draws(

@@ -166,6 +166,26 @@ def two_modes():
 
 
 @cache
+def speck():
+    """A curved, wavy response, whose posterior fills a ten-thousandth of the prior."""
+
+    def response(a, b, xp=np):
+        return [a + b**2 / 4 + xp.sin(2 * b) / 4, b + xp.sin(2 * a) / 3]
+
+    seen = np.array(response(1.0, 0.7))
+    with pm.Model() as model:
+        theta = pm.Uniform("theta", -4, 4, shape=2)
+        pm.Normal("y", pm.math.stack(response(*theta, pm.math)), 0.02, observed=seen)
+    axis = np.linspace(-0.2, 0.2, 401)
+    moments, _ = on_grid(
+        lambda a, b: stats.norm.logpdf(seen[:, None, None], response(a, b), 0.02).sum(0),
+        a=1 + axis,
+        b=0.7 + axis,
+    )
+    return Case(model, {"theta": tuple(zip(*moments.values(), strict=True))})
+
+
+@cache
 def ordered():
     with pm.Model() as model:
         pair = pm.Normal("pair", shape=2, transform=pm.distributions.transforms.ordered)

@@ -24,7 +24,7 @@ SMALL = {
     "npe": 100,
     "nle": 200,
     "nre": 100,
-    "auto": 30,
+    "auto": 75,
 }
 QUICK = {
     "nuts": {"cores": 1, "tune": 300},
@@ -93,7 +93,7 @@ def test_budget_resuming_and_extending(method, tmp_path):
     assert 0 < paid <= 2 * budget - whole["posterior"].attrs["simulations"]
 
 
-@pytest.mark.parametrize("method", sorted({*LIKELIHOOD_FREE} - {"auto"}))  # which runs "nle" here
+@pytest.mark.parametrize("method", sorted({*LIKELIHOOD_FREE} - {"nle"}))  # which "auto" includes
 @pytest.mark.parametrize(
     "make", [cases.mixed, cases.failing, cases.two_modes, cases.integer, cases.nested_bounds]
 )

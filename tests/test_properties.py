@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
+from pymc_scientist.estimators.rounds import default_rounds, round_totals
 from pymc_scientist.layout import Layout, Slot
 from pymc_scientist.numerics.ridge import Ridge
 from pymc_scientist.numerics.weights import normalise, systematic_resample
@@ -32,3 +35,11 @@ def test_held_out_predictions_are_those_of_a_refit(seed):
     design = np.c_[np.ones(20), features]
     refit = design[0] @ np.linalg.lstsq(design[1:], targets[1:])[0]
     np.testing.assert_allclose(Ridge.fit(features, targets).held_out[0], refit, atol=1e-5)
+
+
+@given(st.integers(30, 10**6), st.integers(1, 50))
+def test_rounds_spend_the_whole_budget_and_none_is_tiny(budget, parameters):
+    problem = SimpleNamespace(layout=SimpleNamespace(size=parameters), observed=[0])
+    totals = round_totals(problem, budget, default_rounds(budget))
+    assert totals[-1] == budget
+    assert np.diff([0, *totals]).min() >= 14

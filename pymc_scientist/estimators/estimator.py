@@ -148,7 +148,7 @@ class Estimator:
         """Tie a newly trained estimator to its model."""
         self.problem, self.provenance = problem, Provenance.of(problem, method, seconds, spending)
 
-    def restore(self, model: pm.Model, summary: Callable[..., Any] | None, **modules: Any) -> None:
+    def restore(self, model: pm.Model, summary: Callable[..., Any] | None) -> None:
         """Tie a loaded estimator to its model again, or refuse."""
         origin = self.provenance
         problem = Problem(model, var_names=origin.var_names, summary=summary)
@@ -158,6 +158,9 @@ class Estimator:
             if not agree(summaries, origin.summaries):
                 raise ValueError("This estimator was trained with another `summary`.")
         self.problem = problem
+
+    def restore_network(self, **modules: Any) -> None:
+        """Rebuild a loaded estimator's network, if it has one, from the user's ``modules``."""
 
     def _current(self, progressbar: bool) -> Problem:
         """The problem with the model's present data; refuses if other settings have changed."""

@@ -1,5 +1,6 @@
 """Estimators of a likelihood, or of its ratio to the evidence, and the samplers for them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pymc_scientist.estimators.estimator import Estimator
+from pymc_scientist.estimators.rounds import Region, draw_roughly
 from pymc_scientist.numerics.mixture import GaussianMixture
 from pymc_scientist.numerics.moves import Mover, Population
 from pymc_scientist.problem.problem import Problem
@@ -22,6 +24,7 @@ from pymc_scientist.sampling import (
 )
 from pymc_scientist.validation import check_keywords, one_of
 
+_FLATTENING = 0.5  # proposals follow the likelihood to this power
 _SWEEPS = 40  # bounds the moves a rung: a surrogate is dearer to evaluate than most likelihoods
 
 
@@ -30,6 +33,7 @@ class LikelihoodEstimator(Estimator):
     """An estimator whose posterior is the prior times `surrogate`."""
 
     sampler: str = "tempered"
+    region: Region | None = None  # outside which it was not trained
 
     def surrogate(self, problem: Problem, theta: np.ndarray) -> np.ndarray:
         """The log likelihood of ``problem.observed``, up to a constant: (n, parameters) to (n,)."""
@@ -49,11 +53,23 @@ class LikelihoodEstimator(Estimator):
         """
         return self.surrogate(self.problem_for(observed), self.problem.layout.as_matrix(values))
 
+    @property
+    def guide(self) -> GaussianMixture | None:
+        """A density that covers the region, from which sampling takes fewer rungs."""
+        return None if self.region is None else self.region.mixture.widened(1.7, share=0.3)
+
+    def flattened(self, problem: Problem, count: int, rng: np.random.Generator) -> np.ndarray:
+        """At least ``count`` unconstrained points that cover the posterior and its tails."""
+        return draw_roughly(
+            problem, lambda t: _FLATTENING * self.surrogate(problem, t), count, rng, self.guide
+        )
+
     def draw(
         self, problem: Problem, draws: int, chains: int, rng: np.random.Generator, **options: Any
     ) -> Draws:
         check_keywords(self.provenance.method, options, extra=["sampler"])
-        sampler = _SAMPLERS[check_sampler(options.get("sampler", self.sampler))]
+        samplers = _SAMPLERS | {"tempered": partial(_tempered, guide=self.guide)}
+        sampler = samplers[check_sampler(options.get("sampler", self.sampler))]
         result = sampler(problem, partial(self.surrogate, problem), draws, chains, rng)
         # The surrogate's constant is arbitrary, so its integral is not the model's evidence.
         return Draws(result.theta, result.log_weights, record=result.record)
@@ -72,10 +88,17 @@ class LikelihoodEstimator(Estimator):
 
 
 def _tempered(
-    problem: Problem, surrogate: LogLikelihood, draws: int, chains: int, rng: np.random.Generator
+    problem: Problem,
+    surrogate: LogLikelihood,
+    draws: int,
+    chains: int,
+    rng: np.random.Generator,
+    guide: GaussianMixture | None = None,
 ) -> Draws:
     particles = default_particles(draws, chains)
-    return tempered_draws(problem, surrogate, chains, particles, rng, max_sweeps=_SWEEPS)
+    return tempered_draws(
+        problem, surrogate, chains, particles, rng, guide=guide, max_sweeps=_SWEEPS
+    )
 
 
 def _importance(
@@ -126,7 +149,12 @@ def _nested(
     return Draws(theta, sampler.results.logwt[order])
 
 
-_SAMPLERS = {"tempered": _tempered, "mcmc": _mcmc, "importance": _importance, "nested": _nested}
+_SAMPLERS: dict[str, Callable[..., Draws]] = {
+    "tempered": _tempered,
+    "mcmc": _mcmc,
+    "importance": _importance,
+    "nested": _nested,
+}
 
 
 def check_sampler(name: str) -> str:

@@ -1,53 +1,48 @@
 """A network of the data given the parameters: the estimator of "nle"."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pymc as pm
 
 from pymc_scientist.archive import stored
 from pymc_scientist.errors import UnsupportedModel
-from pymc_scientist.estimators.likelihood import LikelihoodEstimator
-from pymc_scientist.estimators.rounds import Region, successful
+from pymc_scientist.estimators.candidate import Candidate, Pool
 from pymc_scientist.numerics.density import ConditionalDensity, Pairs, Recipe
 from pymc_scientist.numerics.features import Features
-from pymc_scientist.numerics.scaling import Scaler
-from pymc_scientist.numerics.success import SuccessModel
+from pymc_scientist.numerics.reduction import must_reduce
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.simulation.engine import Runs
 
-_MOST_SUMMARIES = 32  # beyond which they are reduced
 _MOST_TRIALS = 300_000
 
 
 @stored
 @dataclass(repr=False)
-class NeuralLikelihood(LikelihoodEstimator):
+class NeuralLikelihood(Candidate):
     """What ``train("nle")`` returns."""
 
-    scaler: Scaler  # of the parameters
     features: Features  # of one trial
     trials: int
     counts: np.ndarray  # which features are counts
     limits: np.ndarray  # (2, features): ends at which values pile up, as a zero count or a censor
     density: ConditionalDensity
-    success: SuccessModel | None
-    region: Region | None  # outside which it was not trained
 
     @classmethod
     def fit(
         cls,
         problem: Problem,
-        runs: Runs,
+        pool: Pool,
         trials: int,
-        region: Region | None,
         recipe: Recipe,
         rng: np.random.Generator,
+        *,
+        reduce: bool = False,
     ) -> "NeuralLikelihood":
-        """Learn from runs that each hold ``trials`` independent trials."""
-        scaler, ok = Scaler.fit(runs.theta), successful(runs)
+        """Learn from runs that each hold ``trials`` independent trials.
+
+        A long trial is reduced to a few summaries, and with ``reduce`` any is.
+        """
+        scaler, ok = pool.scaler, pool.runs
         used = min(trials, max(1, _MOST_TRIALS // len(ok)))
         width = len(problem.observed) // trials
         # Trial by trial, so that any leading rows cover all the runs.
@@ -55,7 +50,7 @@ class NeuralLikelihood(LikelihoodEstimator):
             ok.summaries.reshape(len(ok), trials, width)[:, :used].swapaxes(0, 1).reshape(-1, width)
         )
         x, groups = np.tile(scaler(ok.theta), (used, 1)), np.tile(np.arange(len(ok)), used)
-        long = width > max(_MOST_SUMMARIES, 2 * problem.layout.size)
+        long = reduce or must_reduce(width, problem.layout.size)
         features, y = Features.fit(values, x, reduce=long)
         if not y.size:
             raise UnsupportedModel("No output varies between runs, so 'nle' has nothing to learn.")
@@ -69,16 +64,14 @@ class NeuralLikelihood(LikelihoodEstimator):
             for side, end in enumerate((kept.min(0), kept.max(0))):
                 piled = (kept == end).sum(0) > 2 + 0.01 * len(kept)
                 limits[side, piled] = end[piled]
-        success = SuccessModel.fit(scaler(runs.theta), runs.ok, rng)
-        self = cls(scaler, features, trials, counts, limits, None, success, region)  # type: ignore[arg-type]
+        self = cls(features, trials, counts, limits, None, **pool.scope)  # type: ignore[arg-type]
         cells = self._cells(values)
         if trials > 1 and cells is None:  # one pass of this network serves all the trials
             recipe = replace(recipe, default="mixture")
         with problem.progress("Training", None) as advance:
             pairs = Pairs(x, y, cells=cells, groups=groups)
             self.density = ConditionalDensity.fit(pairs, recipe, rng, advance=advance)
-        # A blend would put a floor under the likelihood, which a wide prior multiplies.
-        self.density.share = float(self.density.share > 0)
+        self.density.unblend()
         return self
 
     def _cells(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
@@ -91,19 +84,16 @@ class NeuralLikelihood(LikelihoodEstimator):
         below[values == self.limits[0]], above[values == self.limits[1]] = np.inf, np.inf
         return below, above
 
-    def restore(self, model: pm.Model, summary: Callable[..., Any] | None, **modules: Any) -> None:
-        super().restore(model, summary)
+    def restore_network(self, **modules: Any) -> None:
         self.density.restore(**modules)
 
-    def surrogate(self, problem: Problem, theta: np.ndarray) -> np.ndarray:
-        values, repeats = np.unique(
-            problem.observed.reshape(self.trials, -1), axis=0, return_counts=True
+    def table(self, problem: Problem, theta: np.ndarray, summaries: np.ndarray) -> np.ndarray:
+        # Counts repeat, and each distinct trial need be evaluated only once.
+        trials = summaries.reshape(len(summaries) * self.trials, -1)
+        values, which = np.unique(trials, axis=0, return_inverse=True)
+        pairs = Pairs(
+            self.scaler(theta), self.features(values)[None], cells=self._cells(values[None])
         )
-        x = self.scaler(theta)
-        pairs = Pairs(x, self.features(values)[None], cells=self._cells(values[None]))
-        total = self.density.log_prob(pairs) @ repeats
-        if self.success is not None:
-            total += self.success.log_chance(x)
-        if self.region is not None:
-            total += self.region.log_weight(problem, theta)
-        return total
+        repeats = np.zeros((len(values), len(summaries)))
+        np.add.at(repeats, (which, np.arange(len(trials)) // self.trials), 1)
+        return self.density.log_prob(pairs) @ repeats

@@ -1,11 +1,9 @@
 """Networks of the parameters given the data: the estimators of "npe" and "nre"."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pymc as pm
 import xarray as xr
 from scipy.special import logsumexp
 
@@ -15,15 +13,17 @@ from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.estimators.likelihood import LikelihoodEstimator
 from pymc_scientist.estimators.rounds import successful
 from pymc_scientist.numerics.density import ConditionalDensity, Pairs, Recipe
+from pymc_scientist.numerics.exchangeability import exchangeable_trials, sort_trials
 from pymc_scientist.numerics.features import Features
 from pymc_scientist.numerics.gaussianiser import Gaussianiser
+from pymc_scientist.numerics.linear_gaussian import LinearGaussian
+from pymc_scientist.numerics.reduction import must_reduce
 from pymc_scientist.numerics.scaling import Scaler
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.results import Draws
 from pymc_scientist.simulation.engine import Runs
 from pymc_scientist.validation import check_keywords, require_memory
 
-_MOST_SUMMARIES = 32  # beyond which they are reduced
 _REDRAWS = 8
 _CELL_POINTS = 32
 
@@ -39,6 +39,7 @@ class PosteriorModel:
     keeps_raw: bool  # whether the network sees a long output beside its reduction
     raw_shape: tuple[int, ...]  # of one data set as the embedding takes it, or ()
     raw_scaler: Scaler | None
+    trials: int = 1  # exchangeable blocks of the summaries, which are sorted first
 
     @staticmethod
     def check(problem: Problem, recipe: Recipe) -> None:
@@ -59,16 +60,17 @@ class PosteriorModel:
         prior = problem.prior_points(20_000, np.random.default_rng(0))
         gaussianiser = Gaussianiser.fit(prior, keep_affine=problem.is_integer)
         y = gaussianiser(problem.to_unconstrained(runs.theta, rng))
-        long = width > max(_MOST_SUMMARIES, 2 * y.shape[1]) or recipe.embedding is not None
-        features, held_out = Features.fit(runs.summaries, y, reduce=long)
+        long = must_reduce(width, y.shape[1]) or recipe.embedding is not None
+        trials = 1 if long else _trials_to_sort(runs.summaries, y)
+        features, held_out = Features.fit(sort_trials(runs.summaries, trials), y, reduce=long)
         keeps_raw = long and recipe.embedding is None and width <= min(200, len(y) / 50)
         shape: tuple[int, ...] = ()
         scaler = None
         if recipe.embedding is not None:  # all rows share one scale, so that they stay alike
             shape = _raw_shape(problem)
             scaler = Scaler.fit(runs.summaries[:2000].reshape(-1, width // shape[0]))
-        self = cls(features, gaussianiser, None, keeps_raw, shape, scaler)  # type: ignore[arg-type]
-        pairs = self._pairs(runs.summaries, y)
+        self = cls(features, gaussianiser, None, keeps_raw, shape, scaler, trials)  # type: ignore[arg-type]
+        pairs = self.pairs(runs.summaries, y)
         # Beside the raw values, a held-out prediction would give its own row's target away.
         if not (keeps_raw or shape):
             pairs.x = held_out
@@ -76,8 +78,9 @@ class PosteriorModel:
             self.density = ConditionalDensity.fit(pairs, recipe, rng, advance=advance)
         return self
 
-    def _pairs(self, summaries: np.ndarray, y: np.ndarray) -> Pairs:
-        pairs = Pairs(self.features(summaries), y)
+    def pairs(self, summaries: np.ndarray, y: np.ndarray) -> Pairs:
+        """Summaries (n, k) as the density's context, beside Gaussianised points ``y``."""
+        pairs = Pairs(self.features(sort_trials(summaries, self.trials)), y)
         if self.keeps_raw:  # scaled down, so that the network turns to them only with cause
             pairs.extra = 0.2 * self.features.scaler(summaries)
         if self.raw_scaler is not None:
@@ -87,7 +90,7 @@ class PosteriorModel:
 
     def sample(self, summaries: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         """Unconstrained points (n, count, d) for summaries (n, k)."""
-        given = self._pairs(summaries, np.empty((0, 0, 0)))
+        given = self.pairs(summaries, np.empty((0, 0, 0)))
         return self.gaussianiser.inverse(self.density.sample(given, count, rng))
 
     def log_density(self, problem: Problem, theta: np.ndarray) -> np.ndarray:
@@ -99,11 +102,22 @@ class PosteriorModel:
                 (np.arange(_CELL_POINTS) + 0.5) / _CELL_POINTS - 0.5, (len(integers), 1)
             )
             points = points + integers * np.random.default_rng(0).permuted(strata, axis=1).T
-        logs = self.density.log_prob(self._pairs(problem.observed[None], self.gaussianiser(points)))
+        logs = self.density.log_prob(self.pairs(problem.observed[None], self.gaussianiser(points)))
         logs = logsumexp(
             logs + self.gaussianiser.log_jacobian(points), axis=1, b=1 / points.shape[1]
         )
         return logs - problem.compiled.prior.space.backward(centres)[1]
+
+
+def _trials_to_sort(summaries: np.ndarray, y: np.ndarray) -> int:
+    """The order of like trials says nothing, so they are sorted if a held-out fit gains by it."""
+    if (trials := exchangeable_trials(summaries, y)) < 3:  # the halves of a series look alike too
+        return 1
+    plain, ordered = (
+        LinearGaussian.fit(Scaler.fit(values)(values), y).log_determinant
+        for values in (summaries, sort_trials(summaries, trials))
+    )
+    return trials if ordered < plain - 0.02 else 1
 
 
 def _raw_shape(problem: Problem) -> tuple[int, ...]:
@@ -119,8 +133,7 @@ class NeuralPosterior(Estimator):
 
     posterior: PosteriorModel
 
-    def restore(self, model: pm.Model, summary: Callable[..., Any] | None, **modules: Any) -> None:
-        super().restore(model, summary)
+    def restore_network(self, **modules: Any) -> None:
         self.posterior.density.restore(**modules)
 
     def draw(
@@ -186,14 +199,15 @@ class NeuralPosterior(Estimator):
         """The linear-Gaussian fit: ``weights``, ``bias`` and ``covariance``.
 
         The mean of the unconstrained parameters is ``weights @ summaries + bias``. Where a
-        column was bent to make it Gaussian, this is the tangent at the observed data.
+        column was bent to make it Gaussian, or trials were sorted, this is the tangent at the
+        observed data.
         """
         model, at = self.posterior, self.provenance.summaries
         if model.features.reduction is not None:
             raise UnsupportedModel("The fit to a reduced output is not linear in that output.")
         linear, undo = model.density.linear, model.gaussianiser.inverse
         steps = 1e-5 * np.maximum(abs(at), 1e-3 * abs(at).max() + 1e-12)
-        z = linear.mean(model.features(at + np.vstack([0 * steps, np.diag(steps)])))
+        z = linear.mean(model.pairs(at + np.vstack([0 * steps, np.diag(steps)]), np.empty(0)).x)
         weights = ((undo(z[1:]) - undo(z[0])) / steps[:, None]).T
         root = (undo(z[0] + 1e-6) - undo(z[0]))[:, None] / 1e-6 * linear.root
         return xr.Dataset(
@@ -213,8 +227,7 @@ class NeuralRatio(LikelihoodEstimator):
 
     posterior: PosteriorModel
 
-    def restore(self, model: pm.Model, summary: Callable[..., Any] | None, **modules: Any) -> None:
-        super().restore(model, summary)
+    def restore_network(self, **modules: Any) -> None:
         self.posterior.density.restore(**modules)
 
     def surrogate(self, problem: Problem, theta: np.ndarray) -> np.ndarray:

@@ -29,6 +29,15 @@ class Region:
         mixture = GaussianMixture.select(points, np.ones(len(points)), rng)
         return cls(mixture, float(np.quantile(mixture.log_density(points), 0.001) - 2))
 
+    def near(self, problem: Problem, runs: Runs) -> np.ndarray:
+        """Which runs to learn from, shape (n,): those far outside only spend a fit's precision.
+
+        Where the region holds too few that succeeded, it reaches out to the nearest.
+        """
+        logs = self.log_weight(problem, runs.theta)
+        fewest = FEWEST_RUNS + 2 * problem.layout.size
+        return logs >= np.sort(logs[runs.ok])[-fewest:].min(initial=-6)
+
     def log_weight(self, problem: Problem, theta: np.ndarray) -> np.ndarray:
         """Zero inside, and falling steeply outside: (n, parameters) to (n,)."""
         return 3 * np.minimum(
@@ -36,12 +45,32 @@ class Region:
         )
 
 
-def round_size(problem: Problem, simulations: int, rounds: int) -> int:
-    """The runs in each round; refuses a budget that is too small, or too large for memory."""
+def round_totals(problem: Problem, simulations: int, rounds: int) -> list[int]:
+    """The runs spent by the end of each round; refuses a budget that is too small or too large.
+
+    Rounds grow, since the later ones are better aimed.
+    """
     rounds, width = whole_number("rounds", rounds), problem.layout.size + len(problem.observed)
-    whole_number("simulations", simulations, rounds * FEWEST_RUNS)
+    whole_number("simulations", simulations, (rounds + 1) * FEWEST_RUNS // 2)
     require_memory(12 * simulations * (width + 8), f"Training on {simulations:,} runs")
-    return -(-simulations // rounds)
+    if rounds == 1:
+        return [simulations]
+    wanted = max(simulations**0.7, simulations / 10, 10 * problem.layout.size)
+    first = max(min(wanted, simulations / rounds), FEWEST_RUNS)
+    mean = (simulations - first) / (rounds - 1)
+    growth = max(mean - first, 0) * (2 * np.arange(1, rounds) / rounds - 1)
+    return [round(total) for total in np.cumsum([first, *(mean + growth)])]
+
+
+def next_round(problem: Problem, totals: list[int]) -> int:
+    """The runs that reach the next of the running ``totals``; none once the budget is spent."""
+    spent = totals[-1] - problem.simulations_left
+    return min((total - spent for total in totals if total > spent), default=0)
+
+
+def default_rounds(simulations: int) -> int:
+    """Six, or as many as a tiny budget allows."""
+    return int(np.clip(2 * simulations // FEWEST_RUNS - 1, 1, 6))
 
 
 def successful(runs: Runs) -> Runs:
@@ -55,8 +84,12 @@ def successful(runs: Runs) -> Runs:
 
 
 def draw_roughly(
-    problem: Problem, log_likelihood: LogLikelihood, count: int, rng: np.random.Generator
+    problem: Problem,
+    log_likelihood: LogLikelihood,
+    count: int,
+    rng: np.random.Generator,
+    guide: GaussianMixture | None = None,
 ) -> np.ndarray:
     """Unconstrained points from the prior times a likelihood, good enough for a proposal."""
-    run = run_tempering(problem, log_likelihood, 1, max(count, 1000), rng, max_sweeps=12)
+    run = run_tempering(problem, log_likelihood, 1, max(count, 500), rng, guide, max_sweeps=12)
     return rng.permutation(run.points[0])

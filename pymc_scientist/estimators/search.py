@@ -1,25 +1,23 @@
 """The loop that BOLFI and LFIRE share: fit a surrogate, acquire points, simulate, repeat."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 from scipy import stats
 
 from pymc_scientist.errors import UnsupportedModel
+from pymc_scientist.estimators.rounds import Region
 from pymc_scientist.estimators.surfaces import Surrogate
 from pymc_scientist.numerics.acquisition import Acquisition
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.sampling import run_tempering
 from pymc_scientist.simulation.engine import Runs
 
 MOST_PARAMETERS = 20
 _GROWTH = 1.35  # of the data, between one learning of the hyperparameters and the next
-_FLATTENING = 0.5  # candidates follow the likelihood to this power, and so cover its tails
 
-# Maps the rounds so far, and the last surrogate if its hyperparameters are to be kept, to a
-# surrogate; or to None while too few runs have succeeded.
-FitSurrogate = Callable[[list[Runs], Surrogate | None], Surrogate | None]
+# Maps the rounds so far, the last surrogate if its hyperparameters are to be kept, and the region
+# of the posterior so far, to a surrogate; or to None while too few runs have succeeded.
+FitSurrogate = Callable[[list[Runs], Surrogate | None, Region | None], Surrogate | None]
 
 
 def require_few_parameters(problem: Problem, method: str) -> None:
@@ -59,20 +57,19 @@ def search(
     batch_size: int | None,
 ) -> Surrogate:
     """Spend the rest of the budget, adding its rounds to ``history``."""
-    surrogate, relearn_at, candidates = None, 0.0, np.empty((0, 0))
+    surrogate, region, relearn_at, candidates = None, None, 0.0, np.empty((0, 0))
     while left := problem.simulations_left // runs_a_point:
         points = sum(map(len, history)) / runs_a_point
         relearn = points >= relearn_at or surrogate is None
-        surrogate = fit(history, None if relearn else surrogate)
+        surrogate = fit(history, None if relearn else surrogate, region)
         count = min(left, batch_size or int(np.ceil((_GROWTH - 1) * points)))
         if surrogate is None:
             theta = latin_hypercube(problem, count, rng)
         else:
             if relearn or len(candidates) < 5 * count:
-                relearn_at, candidates = (
-                    _GROWTH * points,
-                    _candidates(problem, surrogate, count, rng),
-                )
+                flattened = surrogate.flattened(problem, 5 * count, rng)
+                relearn_at, candidates = _GROWTH * points, problem.from_unconstrained(flattened)
+                region = Region.around(flattened, rng)
             # A short list keeps "uncertainty" near the posterior, where the noise must be learned.
             offered = 3 * count + 5 if acquisition.rule == "uncertainty" else len(candidates)
             seen = surrogate.process.predict(surrogate.inputs(Runs.join(history).theta[-2000:]))
@@ -87,24 +84,9 @@ def search(
             candidates = rng.permutation(np.delete(candidates, picks, axis=0))
         history.append(problem.run_round(np.repeat(theta, runs_a_point, axis=0), name))
     problem.engine.require_success()
-    if (surrogate := fit(history, None)) is None:
+    if (surrogate := fit(history, None, region)) is None:
         raise UnsupportedModel(
             f"Too few runs succeeded for {name!r} to fit its surrogate. Raise `simulations`, or "
             "keep the prior to values where the simulator works."
         )
     return surrogate
-
-
-def _candidates(
-    problem: Problem, surrogate: Surrogate, count: int, rng: np.random.Generator
-) -> np.ndarray:
-    log_likelihood = partial(surrogate.surrogate, problem)
-    run = run_tempering(
-        problem,
-        lambda theta: _FLATTENING * log_likelihood(theta),
-        1,
-        max(500, 5 * count),
-        rng,
-        max_sweeps=6,
-    )
-    return problem.from_unconstrained(rng.permutation(run.points[0]))

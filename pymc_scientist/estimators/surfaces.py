@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from scipy import stats
 from scipy.special import log_ndtr
 
 from pymc_scientist.archive import stored
@@ -43,6 +44,22 @@ class Inputs:
         return np.hstack([self.scaler(theta), squash(self.log_scaler(logs), knee=3)])
 
 
+def noise_near(
+    process: GaussianProcesses, inputs: np.ndarray, y: np.ndarray, observed: np.ndarray
+) -> np.ndarray:
+    """Standardised held-out residuals (n, k), without the runs farthest from the data."""
+    prediction = process.predict(inputs)
+    gaps = np.square((prediction.mean - observed) / prediction.noise.mean(0) ** 0.5).sum(1)
+    residuals = process.held_out_residuals(inputs, y)[gaps <= np.quantile(gaps, 0.85)]
+    return residuals / (np.sqrt(np.mean(residuals**2, axis=0)) + 1e-300)
+
+
+def far_from_gaussian(residuals: np.ndarray) -> list[int]:
+    """The columns of (n, k) whose shape departs from a bell's, both clearly and by much."""
+    tests = map(stats.shapiro, residuals[-5000:].T)
+    return [k for k, test in enumerate(tests) if test.statistic < 0.93 and test.pvalue < 1e-4]
+
+
 @stored
 @dataclass
 class SummaryReading:
@@ -50,6 +67,16 @@ class SummaryReading:
 
     observed: np.ndarray  # (k,)
     whitening: np.ndarray  # (k, k), the inverse root of the noise's correlation
+
+    @classmethod
+    def of(cls, observed: np.ndarray, residuals: np.ndarray) -> "SummaryReading":
+        """With the correlation of standardised residuals (n, k)."""
+        correlation = residuals.T @ residuals / len(residuals)
+        # Shrink by the share of the correlations that sampling noise alone would explain.
+        off = correlation[np.triu_indices(len(correlation), 1)]
+        share = np.clip(np.sum((1 - off**2) ** 2) / len(residuals) / (off @ off + 1e-12), 1e-6, 1)
+        shrunk = (1 - share) * correlation + share * np.eye(len(correlation))
+        return cls(observed, np.linalg.inv(np.linalg.cholesky(shrunk)))
 
     def log_likelihood(self, prediction: Prediction) -> np.ndarray:
         spread = np.sqrt(prediction.noise + prediction.variance)
@@ -119,6 +146,8 @@ class Surrogate(LikelihoodEstimator):
         values = self.reading.log_likelihood(self.process.predict(inputs))
         if self.success is not None:
             values = values + self.success.log_chance(inputs[:, : theta.shape[1]])
+        if self.region is not None:
+            values = values + self.region.log_weight(problem, theta)
         if self.box is not None:
             values[np.any((theta < self.box[0]) | (theta > self.box[1]), axis=1)] = -np.inf
         return values

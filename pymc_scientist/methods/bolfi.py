@@ -10,15 +10,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import stats
 
 from pymc_scientist.errors import warn
 from pymc_scientist.estimators.likelihood import check_sampler
+from pymc_scientist.estimators.rounds import Region
 from pymc_scientist.estimators.search import latin_hypercube, require_few_parameters, search
-from pymc_scientist.estimators.surfaces import DiscrepancyReading, Inputs, SummaryReading, Surrogate
+from pymc_scientist.estimators.surfaces import (
+    DiscrepancyReading,
+    Inputs,
+    SummaryReading,
+    Surrogate,
+    far_from_gaussian,
+    noise_near,
+)
 from pymc_scientist.numerics.acquisition import Acquisition
 from pymc_scientist.numerics.features import Features
-from pymc_scientist.numerics.gaussian_process import GaussianProcesses
 from pymc_scientist.numerics.reduction import is_long
 from pymc_scientist.numerics.success import SuccessModel
 from pymc_scientist.problem.problem import Problem
@@ -28,6 +34,7 @@ from pymc_scientist.simulation.engine import Runs
 from pymc_scientist.validation import number_between, one_of, whole_number
 
 MOST_SIMULATIONS = 20_000
+_SPECK = 0.03  # of the prior's mass
 Kernel = str | Callable[[np.ndarray], np.ndarray]
 
 
@@ -171,12 +178,19 @@ class _Fitter:
     features: Features | None = None
     metric: Metric | None = None
 
-    def __call__(self, history: list[Runs], previous: Surrogate | None) -> Surrogate | None:
+    def __call__(
+        self, history: list[Runs], previous: Surrogate | None, region: Region | None
+    ) -> Surrogate | None:
         from pymc_scientist.numerics.gp_fitting import fit_gaussian_processes
 
         runs, size = Runs.join(history), self.problem.layout.size
         if runs.ok.sum() < size + 4:
             return None
+        region = previous.region if previous else None if self.discrepancy else region
+        if region is not None and self._needs_focus(region):
+            runs = runs[region.near(self.problem, runs)]
+            if previous is None:
+                self.inputs = Inputs.of(self.problem, focus=runs.theta)
         y = self._targets(runs[runs.ok], relearn=previous is None)
         ok = runs.ok.copy()
         ok[ok] = np.isfinite(y).all(1)
@@ -196,12 +210,22 @@ class _Fitter:
         assert features is not None
         observed = features(self.problem.observed[None])[0]
         names = features.names(self.problem.summary.labels)
-        residuals = _noise_near_the_data(process, inputs[ok], y, observed)
-        if not self.problem.simulations_left:
-            _check_bell_shape(residuals, names)
-        summary = SummaryReading(observed, _whitening(residuals))
+        residuals = noise_near(process, inputs[ok], y, observed)
+        if not self.problem.simulations_left and (odd := far_from_gaussian(residuals)):
+            warn(
+                f"The noise in {names[odd[0]]} is far from Gaussian, as 'bolfi' assumes, so the "
+                "posterior may have the wrong shape. Use 'auto', which can reuse these runs from "
+                "a `store`."
+            )
+        summary = SummaryReading.of(observed, residuals)
         units = features.reduced_scaler or features.scaler
-        return Surrogate(self.inputs, process, summary, names, units, success)
+        return Surrogate(self.inputs, process, summary, names, units, success, region=region)
+
+    def _needs_focus(self, region: Region) -> bool:
+        """A fit across the whole prior cannot resolve a speck of it, or learn sharp summaries."""
+        prior = self.problem.sample_prior(2000, np.random.default_rng(0))
+        is_speck = np.mean(region.log_weight(self.problem, prior) == 0) < _SPECK
+        return is_speck or is_long(len(self.problem.observed), self.problem.layout.size)
 
     def _targets(self, runs: Runs, relearn: bool) -> np.ndarray:
         if self.discrepancy is not None:
@@ -216,34 +240,3 @@ class _Fitter:
         points = self.inputs.scaler(runs.theta)
         self.features, y = Features.fit(runs.summaries, points, reduce=long)
         return y
-
-
-def _noise_near_the_data(
-    process: GaussianProcesses, inputs: np.ndarray, y: np.ndarray, observed: np.ndarray
-) -> np.ndarray:
-    """Standardised held-out residuals (n, k), without the runs farthest from the data."""
-    prediction = process.predict(inputs)
-    gaps = np.square((prediction.mean - observed) / prediction.noise.mean(0) ** 0.5).sum(1)
-    residuals = process.held_out_residuals(inputs, y)[gaps <= np.quantile(gaps, 0.85)]
-    return residuals / (np.sqrt(np.mean(residuals**2, axis=0)) + 1e-300)
-
-
-def _check_bell_shape(residuals: np.ndarray, names: list[str]) -> None:
-    for name, column in zip(names, residuals[-5000:].T, strict=True):
-        test = stats.shapiro(column)
-        if test.statistic < 0.93 and test.pvalue < 1e-4:
-            warn(
-                f"The noise in {name} is far from Gaussian, as 'bolfi' assumes, so the posterior "
-                "may have the wrong shape. Use 'nle', which can reuse these runs from a `store`."
-            )
-            return
-
-
-def _whitening(residuals: np.ndarray) -> np.ndarray:
-    """The inverse root of the noise's correlation."""
-    correlation = residuals.T @ residuals / len(residuals)
-    # Shrink by the share of the correlations that sampling noise alone would explain.
-    off = correlation[np.triu_indices(len(correlation), 1)]
-    share = np.clip(np.sum((1 - off**2) ** 2) / len(residuals) / (off @ off + 1e-12), 1e-6, 1)
-    shrunk = (1 - share) * correlation + share * np.eye(len(correlation))
-    return np.linalg.inv(np.linalg.cholesky(shrunk))

@@ -13,6 +13,7 @@ import numpy as np
 
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.likelihood import check_sampler
+from pymc_scientist.estimators.rounds import Region
 from pymc_scientist.estimators.search import latin_hypercube, require_few_parameters, search
 from pymc_scientist.estimators.surfaces import Inputs, RatioReading, Surrogate
 from pymc_scientist.numerics.acquisition import Acquisition
@@ -210,7 +211,10 @@ class _Fitter:
         for theta, contrast in contrasts:
             self.estimates.append((theta, round_, *contrast.estimate(self.penalty or 0)))
 
-    def __call__(self, history: list[Runs], previous: Surrogate | None) -> Surrogate | None:
+    def __call__(
+        self, history: list[Runs], previous: Surrogate | None, region: Region | None
+    ) -> Surrogate | None:
+        """The ``region`` is not needed, as the pilot has already set the focus."""
         from pymc_scientist.numerics.gp_fitting import fit_gaussian_processes
 
         for k in range(self.rounds_seen, len(history)):

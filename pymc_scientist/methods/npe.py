@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pymc_scientist.estimators.posterior import NeuralPosterior, PosteriorModel
-from pymc_scientist.estimators.rounds import Region, draw_roughly, round_size
+from pymc_scientist.estimators.rounds import Region, draw_roughly, next_round, round_totals
 from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.problem.simulator import array_digest
@@ -51,8 +51,8 @@ def npe(
     """
     recipe = Recipe(estimator, "mixture", embedding, steps, device)
     PosteriorModel.check(problem, recipe)
-    batch = round_size(problem, simulations, rounds)
-    history = [problem.prior_runs(batch)]
+    totals = round_totals(problem, simulations, rounds)
+    history = [problem.prior_runs(totals[0])]
     # A region is only known to hold the posterior of the very summaries that it was cut for.
     proposal = f"prior truncated for {array_digest(problem.observed)[:12]}"
     if rounds > 1:
@@ -63,7 +63,7 @@ def npe(
         inside = partial(
             Region.around(problem.to_unconstrained(theta, rng), rng).log_weight, problem
         )
-        if count := min(batch, problem.simulations_left):
+        if count := next_round(problem, totals):
             points = draw_roughly(problem, inside, count, rng)[:count]
             history.append(problem.run_round(problem.from_unconstrained(points), proposal))
         runs = Runs.join(history)

@@ -10,7 +10,7 @@ import numpy as np
 
 from pymc_scientist.estimators.likelihood import check_sampler
 from pymc_scientist.estimators.posterior import NeuralRatio, PosteriorModel
-from pymc_scientist.estimators.rounds import round_size
+from pymc_scientist.estimators.rounds import round_totals
 from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
@@ -39,7 +39,7 @@ def nre(
     recipe = Recipe("auto", "ratio", embedding, steps, device)
     PosteriorModel.check(problem, recipe)
     check_sampler(sampler)
-    runs = problem.prior_runs(round_size(problem, simulations, rounds=1))
+    runs = problem.prior_runs(round_totals(problem, simulations, rounds=1)[0])
     posterior = PosteriorModel.fit(problem, runs, recipe, rng)
     return NeuralRatio(
         posterior, amortised=True, notes=dict(posterior.density.losses), sampler=sampler

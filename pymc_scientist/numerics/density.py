@@ -38,6 +38,7 @@ class Recipe:
 
     ``estimator`` is "auto", "gaussian", a network's name, or the user's module. "auto" fits the
     network named by ``default``, and lets held-out loss weigh it against the linear fit.
+    With ``curved``, that fit may be a polynomial in x.
     """
 
     estimator: Any = "auto"
@@ -46,6 +47,7 @@ class Recipe:
     steps: int | None = None
     device: str = "cpu"
     ensemble: bool = True
+    curved: bool = False
 
     def check(self) -> "Recipe":
         """Refuse bad options before any simulation is spent."""
@@ -115,7 +117,10 @@ class ConditionalDensity:
         """Fit to pairs. The last ``held_out`` rows, if any, are the validation set."""
         x, y, rows = pairs.x, pairs.y, len(pairs.y) - held_out
         weights = None if pairs.weights is None else pairs.weights[:rows]
-        linear = LinearGaussian.fit(x[:rows], y[:rows], weights)
+        if recipe.curved:
+            linear = LinearGaussian.fit_curved(x[:rows], y[:rows])
+        else:
+            linear = LinearGaussian.fit(x[:rows], y[:rows], weights)
         self = cls(linear, y.mean(0), y.std(0) + 1e-300, np.array([x.min(0), x.max(0)]))
         if recipe.estimator == "gaussian":
             return self
@@ -161,6 +166,10 @@ class ConditionalDensity:
             "network_share": self.share,
         }
         return self
+
+    def unblend(self) -> None:
+        """For a likelihood: a blend puts a floor under it, which a wide prior multiplies."""
+        self.share = float(self.share > 0)
 
     def restore(self, **modules: Any) -> None:
         """Rebuild the network after loading."""

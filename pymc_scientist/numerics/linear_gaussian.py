@@ -7,6 +7,7 @@ import numpy as np
 from pymc_scientist.archive import stored
 from pymc_scientist.numerics.mixture import covariance_root
 from pymc_scientist.numerics.ridge import Ridge, with_products
+from pymc_scientist.numerics.sparse_polynomial import SparsePolynomial, monomials
 
 _TESTED_ROWS = 50_000
 
@@ -14,11 +15,15 @@ _TESTED_ROWS = 50_000
 @stored
 @dataclass
 class LinearGaussian:
-    """y ~ Normal(intercept + x @ coefficients, root @ root.T), with a lower-triangular root."""
+    """y ~ Normal(intercept + x @ coefficients, root @ root.T), with a lower-triangular root.
 
-    coefficients: np.ndarray  # (c, d)
+    Above ``degree`` 1, the products of the columns of x stand beside them.
+    """
+
+    coefficients: np.ndarray  # (terms, d)
     intercept: np.ndarray  # (d,)
     root: np.ndarray  # (d, d)
+    degree: int = 1
 
     @classmethod
     def fit(
@@ -33,8 +38,15 @@ class LinearGaussian:
             ridge.coefficients, ridge.intercept, covariance_root(y - ridge.held_out, weights)
         )
 
+    @classmethod
+    def fit_curved(cls, x: np.ndarray, y: np.ndarray) -> "LinearGaussian":
+        """The sparse polynomial, where the rows are enough to find one; else as `fit`."""
+        if len(x) < 3 * (x.shape[1] + y.shape[1]):
+            return cls.fit(x, y)
+        return cls(**vars(SparsePolynomial.fit(x, y)))
+
     def mean(self, x: np.ndarray) -> np.ndarray:
-        return self.intercept + x @ self.coefficients
+        return self.intercept + monomials(x, self.degree) @ self.coefficients
 
     def residual(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Standard normal where the fit is right."""
@@ -44,7 +56,7 @@ class LinearGaussian:
         """Whether a moment of the residuals departs from the fit's, far beyond chance."""
         x, r = x[:_TESTED_ROWS], self.residual(x[:_TESTED_ROWS], y[:_TESTED_ROWS])
         terms = np.column_stack([np.ones(len(x)), with_products(x - x.mean(0), most=6)])
-        moments = np.hstack([r, r**2 - 1, r**3 - 3 * r])
+        moments = np.hstack([r, r**2 - 1, r**3 - 3 * r, np.exp(-2 * r**2) - 5**-0.5])
         scores = terms.T @ moments / np.sqrt((terms**2).T @ moments**2 + 1e-300)
         return bool(abs(scores).max() > 5)
 

@@ -24,6 +24,11 @@ def is_long(summaries: int, dimensions: int) -> bool:
     return summaries > max(6, 2 * dimensions + 2)
 
 
+def must_reduce(summaries: int, dimensions: int) -> bool:
+    """Whether an output is too long even for a network."""
+    return summaries > max(32, 2 * dimensions)
+
+
 @stored
 @dataclass
 class Reduction:

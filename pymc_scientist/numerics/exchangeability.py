@@ -1,0 +1,52 @@
+"""Finding out from simulations whether an output is a row of like trials."""
+
+import numpy as np
+from scipy import stats
+
+from pymc_scientist.numerics.ridge import with_products
+
+_VALUES = 400_000
+_WIDEST_TRIAL = 16
+_SIGNIFICANT = 5.0  # standard errors, as there are thousands of comparisons
+
+
+def exchangeable_trials(outputs: np.ndarray, x: np.ndarray) -> int:
+    """The most equal blocks of outputs (n, k) whose order does not matter, given x (n, c).
+
+    It is 1 if there are none. Such blocks may still share a hidden cause, so this does not show
+    that they are independent.
+    """
+    rows = max(100, _VALUES // outputs.shape[1])
+    outputs, x, length = outputs[-rows:], x[-rows:], outputs.shape[1]
+    terms = np.column_stack([np.ones(len(x)), with_products(x - x.mean(0), most=6)])
+    for width in range(1, min(length // 2, _WIDEST_TRIAL) + 1):
+        if length % width == 0 and _are_alike(outputs.reshape(len(x), -1, width), terms):
+            return length // width
+    return 1
+
+
+def sort_trials(outputs: np.ndarray, trials: int) -> np.ndarray:
+    """Outputs (n, k) with their equal blocks in order of each block's first value."""
+    blocks = outputs.reshape(len(outputs), trials, -1)
+    order = np.argsort(blocks[..., :1], axis=1, kind="stable")
+    return np.take_along_axis(blocks, order, axis=1).reshape(outputs.shape)
+
+
+def _are_alike(trials: np.ndarray, terms: np.ndarray) -> bool:
+    """Whether no place in the order of trials (n, t, w) stands out, and no neighbour either."""
+    places = trials.shape[1]
+    ranks, size_ranks = (
+        (stats.rankdata(values, axis=1) - (places + 1) / 2) / places
+        for values in (trials, abs(trials - np.median(trials, axis=(0, 1))))
+    )
+    contrasts = [ranks, ranks**2 - np.mean(ranks**2, axis=1, keepdims=True), size_ranks]
+    if places > 2:  # a stationary series has like places, but resembles its neighbours
+        for values in contrasts[:2]:
+            any_pair = -(values.mT @ values) / (places * (places - 1))
+            contrasts += [
+                values[:, lag:].mT @ values[:, :-lag] / (places - lag) - any_pair
+                for lag in range(1, min(places, 4))
+            ]
+    flat = np.hstack([contrast.reshape(len(terms), -1) for contrast in contrasts])
+    scores = terms.T @ flat / np.sqrt((terms**2).T @ flat**2 + 1e-12)
+    return bool(abs(scores).max() < _SIGNIFICANT)

@@ -1,0 +1,95 @@
+"""Polynomial regression with correlated Gaussian noise, without the terms that only fit noise.
+
+Each output is regressed on powers of the inputs and on the outputs before it. So pruning makes
+the mean and the noise's precision sparse together, and weighs each error by the noise that is
+left in its direction. Cross-validation picks the degree, and whether to prune at all.
+"""
+
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+from math import comb
+
+import numpy as np
+
+_THRESHOLDS = (0.0, 3.0, 9.0)  # the squared t statistic that a term needs in order to stay
+_FOLDS = 5
+_MOST_TERMS = 70
+_ROWS_A_TERM = 4
+_JITTER = 1e-11
+
+
+def monomials(x: np.ndarray, degree: int) -> np.ndarray:
+    """The products of one to ``degree`` columns: (..., c) to (..., terms)."""
+    columns = range(x.shape[-1])
+    products = [
+        x[..., np.array(list(combinations_with_replacement(columns, order)))].prod(-1)
+        for order in range(2, degree + 1)
+    ]
+    return np.concatenate([x, *products], axis=-1)
+
+
+@dataclass
+class SparsePolynomial:
+    """y ~ Normal(intercept + monomials(x, degree) @ coefficients, root @ root.T)."""
+
+    coefficients: np.ndarray  # (terms, d)
+    intercept: np.ndarray  # (d,)
+    root: np.ndarray  # (d, d), lower triangular
+    degree: int
+
+    @classmethod
+    def fit(cls, x: np.ndarray, y: np.ndarray) -> "SparsePolynomial":
+        """Fit y (n, d) given x (n, c). The noise is the held-out one, so covers the fit's error."""
+        most = min(_MOST_TERMS, len(x) / _ROWS_A_TERM)
+        degrees = [k for k in (1, 2, 3) if k == 1 or comb(x.shape[1] + k, k) <= most]
+        fits = [fit for degree in degrees for fit in cls._fits(x, y, degree)]
+        # A higher degree strays faster outside the data, so it must earn its place.
+        return min(fits, key=lambda fit: np.log(np.diag(fit.root)).sum() + fit.degree / len(x))
+
+    @classmethod
+    def _fits(cls, x: np.ndarray, y: np.ndarray, degree: int) -> list["SparsePolynomial"]:
+        """One for each threshold."""
+        table, outputs = np.column_stack([np.ones(len(x)), monomials(x, degree), y]), y.shape[1]
+        gram, errors = table.T @ table, np.zeros((len(_THRESHOLDS), outputs))
+        for fold in range(_FOLDS):
+            held = table[fold::_FOLDS]
+            maps = _residual_maps(gram - held.T @ held, len(x) - len(held), outputs)
+            errors += np.square(held @ maps).sum(1)
+        spreads, fits = np.sqrt(errors / len(x) + _JITTER * np.mean(y**2, axis=0) + 1e-200), []
+        for residual, spread in zip(_residual_maps(gram, len(x), outputs), spreads, strict=True):
+            mixing = np.tril(np.linalg.inv(residual[-outputs:]).T)
+            mean = -residual[:-outputs] @ mixing.T
+            fits.append(cls(mean[1:], mean[0], mixing * spread, degree))
+        return fits
+
+
+def _residual_maps(gram: np.ndarray, rows: int, outputs: int) -> np.ndarray:
+    """Maps from a row of the table to each output's residual: (thresholds, columns, outputs)."""
+    gram = gram + np.diag(_JITTER * np.diag(gram) + 1e-200)
+    maps = np.zeros((len(_THRESHOLDS), len(gram), outputs))
+    for output, k in enumerate(range(len(gram) - outputs, len(gram))):
+        maps[:, k, output] = 1
+        maps[:, :k, output] = -_pruned(gram[: k + 1, : k + 1], rows)
+    return maps
+
+
+def _pruned(gram: np.ndarray, rows: int) -> np.ndarray:
+    """Coefficients (thresholds, terms) of the last column on the others, by backward elimination.
+
+    The first column is the constant, and stays.
+    """
+    inverse = np.linalg.inv(gram[:-1, :-1])
+    slopes = inverse @ gram[:-1, -1]
+    error = max(gram[-1, -1] - slopes @ gram[:-1, -1], _JITTER * gram[-1, -1])
+    optional, fits = list(range(1, len(slopes))), []
+    for threshold in _THRESHOLDS:
+        while optional:
+            costs = slopes[optional] ** 2 / inverse[optional, optional]
+            if not 0 <= costs.min() * (rows - len(optional) - 1) < threshold * error:
+                break
+            error, weakest = error + costs.min(), optional.pop(costs.argmin())
+            column = inverse[:, weakest] / inverse[weakest, weakest]
+            slopes = slopes - column * slopes[weakest]
+            inverse = inverse - np.outer(column, inverse[weakest])
+        fits.append(slopes)
+    return np.array(fits)

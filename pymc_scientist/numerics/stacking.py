@@ -1,0 +1,65 @@
+"""Weighing rival likelihoods by how well they tell which parameters made each held-out run.
+
+A table holds the log likelihood of each run's data (columns) under each run's parameters. A
+normalised column is a posterior among those parameters, and the log of the diagonal is a proper
+score. It ignores constants and Jacobians, so it compares likelihoods of different summaries, and
+ratios. The weights make the best geometric mean of the candidates (after Yao and others, 2024).
+"""
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+
+_WORST = -20.0  # so that one wild run cannot decide
+_LEAST_WEIGHT = 0.15  # a smaller one gains less than its own noise
+
+Tables = list[np.ndarray]  # each (candidates, n, n), for one block of runs
+
+
+def information(tables: Tables) -> np.ndarray:
+    """Each candidate's mean score in nats, over guessing: shape (candidates,)."""
+    return _scores(list(map(_normalised, tables))).mean(1)
+
+
+def stacking_weights(tables: Tables) -> np.ndarray:
+    """Weights (candidates,) that sum to one. One that is clearly worse than the best gets none."""
+    tables = list(map(_normalised, tables))
+    scores, weights = _scores(tables), np.zeros(len(tables[0]))
+    gaps = scores[scores.mean(1).argmax()] - scores
+    kept = gaps.mean(1) <= 2 * gaps.std(1) / np.sqrt(gaps.shape[1])
+    while True:  # each pass drops a candidate, and the last one has all the weight
+        weights[kept] = _best_weights([table[kept] for table in tables])
+        weakest = np.where(kept, weights, np.inf).argmin()
+        if weights[weakest] >= _LEAST_WEIGHT:
+            return weights / weights.sum()
+        kept[weakest], weights[weakest] = False, 0
+
+
+def _normalised(table: np.ndarray) -> np.ndarray:
+    finite = np.nan_to_num(table, nan=-1e100).clip(-1e100, 1e100)
+    return np.maximum(log_softmax(finite, axis=1), _WORST)
+
+
+def _scores(tables: Tables) -> np.ndarray:
+    return np.hstack([np.einsum("knn->kn", table) + np.log(table.shape[1]) for table in tables])
+
+
+def _best_weights(tables: Tables) -> np.ndarray:
+    count, runs = len(tables[0]), sum(table.shape[1] for table in tables)
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        total, gradient = 0.0, np.zeros(count)
+        for table in tables:
+            pooled = log_softmax(np.tensordot(weights, table, 1), axis=0)
+            total -= pooled.trace()
+            gradient += np.tensordot(table, np.exp(pooled) - np.eye(len(pooled)))
+        return total / runs, gradient / runs
+
+    return minimize(
+        loss,
+        np.full(count, 1 / count),
+        jac=True,
+        method="SLSQP",
+        bounds=[(0, 1)] * count,
+        constraints={"type": "eq", "fun": lambda weights: weights.sum() - 1},
+    ).x
