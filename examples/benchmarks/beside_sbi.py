@@ -4,33 +4,18 @@ The two-moons task is that of Lueckmann and others (2021). Its posterior is know
 the shift that the parameters cause turns each draw of the noise into two parameter values.
 """
 
-import arviz as az
 import numpy as np
-import pymc as pm
 import torch
-from common import QUIET, errors, polynomial, timed
+from common import QUIET, as_result, errors, polynomial, timed
 from sbi.inference import NPE
 from sbi.utils import BoxUniform
+from simulators import crescent
+from tasks import TASKS
 
 import pymc_scientist as pms
 
 SEEN = np.array([-0.64, 0.16])
 DRAWS = 4000
-
-
-def crescent(rng, count):
-    angle, radius = rng.uniform(-np.pi / 2, np.pi / 2, count), rng.normal(0.1, 0.01, count)
-    return np.column_stack([0.25 + radius * np.cos(angle), radius * np.sin(angle)])
-
-
-@pms.batched
-def two_moons(rng, theta, size):
-    along, across = theta.sum(1), np.diff(theta)[:, 0]
-    return crescent(rng, len(theta)) + np.column_stack([-abs(along), across]) / np.sqrt(2)
-
-
-def as_result(theta):
-    return az.from_dict({"posterior": {"theta": np.asarray(theta, float)[None]}})
 
 
 def exact_moons(rng):
@@ -47,7 +32,8 @@ def ours(model, simulations):
 
 def theirs(model, simulations, prior, estimator):
     torch.manual_seed(0)
-    runs, name = pms.simulate(simulations, model=model, random_seed=0, **QUIET), "y"
+    runs = pms.simulate(simulations, model=model, random_seed=0, **QUIET)
+    [name] = runs["observed_data"].data_vars
     theta, y, seen = (
         torch.tensor(values, dtype=torch.float32)
         for values in (
@@ -61,8 +47,7 @@ def theirs(model, simulations, prior, estimator):
     return as_result(inference.build_posterior().sample((DRAWS,), x=seen, show_progress_bars=False))
 
 
-with pm.Model() as moons:
-    pm.Simulator("y", two_moons, pm.Uniform("theta", -1, 1, shape=2), observed=SEEN)
+moons = TASKS["two_moons"].model(SEEN)
 line = polynomial(1)
 exact_line = pms.sample("exact", model=line, draws=50_000, chains=1, **QUIET)["posterior"]["theta"]
 wide = torch.distributions.MultivariateNormal(torch.zeros(2), 9 * torch.eye(2))

@@ -6,10 +6,17 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import arviz as az
+import numpy as np
 from models import errors, mean_and_sd, polynomial, signal
 
-__all__ = ["QUIET", "errors", "mean_and_sd", "polynomial", "signal", "timed"]
+__all__ = ["QUIET", "as_result", "errors", "mean_and_sd", "polynomial", "signal", "timed"]
 QUIET = {"progressbar": False}
+
+
+def as_result(theta):
+    """Draws (n, parameters) as ArviZ data."""
+    return az.from_dict({"posterior": {"theta": np.asarray(theta, float)[None]}})
 
 
 def timed(function, *args, **kwargs):
