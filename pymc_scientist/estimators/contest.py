@@ -95,18 +95,16 @@ class Contest:
         """Those that have clearly lost sit out, unless the round ``is_open`` to all."""
         is_open |= 0 < self.standings.runs < _TELLING_RUNS
         stay = (next(iter(self.entrants)), *self.standings.weights)
-        fits = {
-            k: fit(self.pool, False) for k, fit in self.entrants.items() if is_open or k in stay
-        }
-        return {key: fit for key, fit in fits.items() if fit is not None}
+        return self._fit([name for name in self.entrants if is_open or name in stay], final=False)
+
+    def _fit(self, names: list[str], final: bool) -> dict[str, Candidate]:
+        fits = {name: self.entrants[name](self.pool, final) for name in names}
+        return {name: fit for name, fit in fits.items() if fit is not None}
 
     def finalists(self, most: int | None = None) -> dict[str, Candidate]:
         """The leaders, the heaviest first, fitted in full to all the runs."""
-        for names in (list(self.standings.weights)[:most], list(self.entrants)[:1]):
-            fits = {name: self.entrants[name](self.pool, True) for name in names}
-            if any(fits.values()):
-                break
-        return {name: fit for name, fit in fits.items() if fit is not None}
+        leaders, first = list(self.standings.weights)[:most], list(self.entrants)[:1]
+        return self._fit(leaders, final=True) or self._fit(first, final=True)
 
 
 def _opening_runs(problem: Problem, totals: list[int]) -> tuple[list[Runs], list[Runs]]:

@@ -1,4 +1,4 @@
-"""Focusing the rounds of a neural method on the observed data."""
+"""Focusing the rounds of a method on the observed data: their sizes, and their region."""
 
 from dataclasses import dataclass
 

@@ -186,7 +186,10 @@ class _Fitter:
         runs, size = Runs.join(history), self.problem.layout.size
         if runs.ok.sum() < size + 4:
             return None
-        region = previous.region if previous else None if self.discrepancy else region
+        if self.discrepancy is not None:  # its posterior is only as sure as its kernel
+            region = None
+        elif previous is not None:
+            region = previous.region
         if region is not None and self._needs_focus(region):
             runs = runs[region.near(self.problem, runs)]
             if previous is None:
