@@ -4,11 +4,14 @@ import cases
 import numpy as np
 import pymc as pm
 import pytest
+import torch
 from cases import fit, flat, mean_and_sd, train
 from scipy import stats
 
 import pymc_scientist as pms
 from pymc_scientist.estimators.search import latin_hypercube
+from pymc_scientist.numerics import gp_fitting
+from pymc_scientist.numerics.gaussian_process import LOG_NOISE_RANGE, trend_features
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +102,15 @@ def test_correlated_noise_and_units():
     assert abs(tiny.mean() - plain.mean()) < 0.1 and tiny.std() == pytest.approx(
         plain.std(), rel=0.2
     )
+
+
+def test_noise_that_overshoots_its_limit_is_pulled_back():
+    """Where noise swamps all else, each row's log density falls by a half for each unit of it."""
+    x, too_much = np.linspace(-1, 1, 20)[:, None], np.array([[LOG_NOISE_RANGE[1] + 10.0]])
+    model = gp_fitting._Marginal(x[::4], too_much, bumps=0)
+    data = map(torch.as_tensor, (x, trend_features(x), np.ones((20, 1)), np.zeros(20)))
+    model(*data).log_prob(torch.as_tensor(x.T)).sum().backward()
+    assert model.noise_weights.grad.item() == pytest.approx(-10, rel=0.01)
 
 
 def test_bolfi_says_when_the_noise_is_not_bell_shaped():
