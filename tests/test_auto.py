@@ -13,6 +13,7 @@ from scipy import stats
 import pymc_scientist as pms
 from pymc_scientist.estimators.candidate import Candidate
 from pymc_scientist.estimators.committee import Committee
+from pymc_scientist.numerics.components import Components
 from pymc_scientist.numerics.exchangeability import exchangeable_trials
 from pymc_scientist.numerics.sparse_polynomial import SparsePolynomial, monomials
 from pymc_scientist.numerics.stacking import information, stacking_weights
@@ -98,6 +99,46 @@ def test_trials_with_a_hidden_common_cause_are_not_multiplied(method):
     draw = pms.batched(lambda rng, theta, size: rng.normal(rng.normal(theta, 0.4), 0.6, size))
     case = cases.black_box(draw, np.ones(4))
     case.check(fit(method, case.model, simulations=900), bias=0.1)
+
+
+@pytest.mark.parametrize("smooth", [True, False])
+def test_components_of_their_own_runs_are_no_sharper_than_those_of_new_ones(smooth):
+    rng = np.random.default_rng(0)
+    axis = np.linspace(-1, 1, 400) if smooth else rng.normal(size=400)
+    x = rng.normal(size=(2, 300, 1))
+    outputs = 2 * x * axis / np.linalg.norm(axis) + rng.normal(size=(2, 300, 400))
+    components, held_out = Components.fit(outputs[0], x[0])
+    own, new, seen = (
+        np.arctanh(abs(stats.pearsonr(points[:, 0], summaries[:, 0]).statistic))
+        for points, summaries in (
+            (x[0], held_out),
+            (x[1], components(outputs[1])),
+            (x[0], components(outputs[0])),
+        )
+    )
+    error = 300**-0.5  # of a correlation, on Fisher's scale
+    assert own == pytest.approx(new, abs=3 * 2**0.5 * error)
+    if smooth:  # filtering leaves next to nothing of the axis's noise
+        assert new == pytest.approx(np.arcsinh(2), abs=3 * error)
+    else:
+        assert seen > new + 3 * 2**0.5 * error
+
+
+def test_a_long_noisy_curve_loses_nothing_to_its_summaries(tmp_path):
+    times = np.linspace(0, 6, 60)
+    y = np.sin(2.2 * times + 1) + np.random.default_rng(0).normal(0, 0.3, 60)
+    with pm.Model() as model:
+        phase = pm.Uniform("rate", 0.5, 4) * times + pm.Uniform("start", 0, 3)
+        pm.Normal("y", pm.math.sin(phase), 0.3, observed=y)
+    moments, _ = cases.on_grid(
+        lambda r, s: stats.norm.logpdf(y, np.sin(r[..., None] * times + s[..., None]), 0.3).sum(-1),
+        rate=np.linspace(2, 2.4, 200),
+        start=np.linspace(0.3, 1.7, 200),
+    )
+    train("nle", model, simulations=1000).save(tmp_path / "nle")
+    loaded = pms.load(tmp_path / "nle", model=model)
+    assert isinstance(loaded.features.reduction, Components)
+    cases.Case(model, moments).check(loaded.sample(random_seed=0, progressbar=False), bias=0.2)
 
 
 @pytest.mark.parametrize(("method", "budget"), [("auto", 100), ("bolfi", 150)])

@@ -22,6 +22,7 @@ _MOST_BLOCKS = 8
 _MOST_VALUES = 2**23
 _MOST_REPLAYS = 5
 _TELLING_RUNS = 60  # held-out runs that can rule a candidate out
+_SLOW_STARTERS = ("curve",)  # poor across a whole prior, and often the best in a small region
 
 # Fits a candidate to a pool, polished only if the flag says that it is final. Gives None if the
 # pool shows that the candidate does not apply.
@@ -94,7 +95,7 @@ class Contest:
     def _fit_roughly(self, is_open: bool) -> dict[str, Candidate]:
         """Those that have clearly lost sit out, unless the round ``is_open`` to all."""
         is_open |= 0 < self.standings.runs < _TELLING_RUNS
-        stay = (next(iter(self.entrants)), *self.standings.weights)
+        stay = (next(iter(self.entrants)), *_SLOW_STARTERS, *self.standings.weights)
         return self._fit([name for name in self.entrants if is_open or name in stay], final=False)
 
     def _fit(self, names: list[str], final: bool) -> dict[str, Candidate]:

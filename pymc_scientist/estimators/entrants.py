@@ -8,9 +8,10 @@ from pymc_scientist.estimators.candidate import Pool
 from pymc_scientist.estimators.contest import Entrant
 from pymc_scientist.estimators.neural_likelihood import NeuralLikelihood
 from pymc_scientist.estimators.rivals import PosteriorRatio, ProcessLikelihood
+from pymc_scientist.numerics.components import Components
 from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.numerics.exchangeability import exchangeable_trials
-from pymc_scientist.numerics.reduction import is_long, must_reduce
+from pymc_scientist.numerics.reduction import Reduction, is_long, must_reduce
 from pymc_scientist.problem.problem import Problem
 
 _INTERIM_STEPS = 500  # a network that only proposes need not be polished
@@ -36,6 +37,8 @@ class Entrants:
             entrants["independent"] = self.independent
         if is_long(length, size) and not must_reduce(length // self.trials, size):
             entrants["reduced"] = self.reduced
+        if self.trials == 1 and must_reduce(length, size):
+            entrants["curve"] = self.curve
         return entrants
 
     def _recipe(self, final: bool) -> Recipe:
@@ -56,7 +59,12 @@ class Entrants:
     def reduced(self, pool: Pool, final: bool) -> NeuralLikelihood:
         """The same for a few learned summaries."""
         recipe = self._recipe(final)
-        return NeuralLikelihood.fit(self.problem, pool, 1, recipe, self.rng, reduce=True)
+        return NeuralLikelihood.fit(self.problem, pool, 1, recipe, self.rng, reducer=Reduction)
+
+    def curve(self, pool: Pool, final: bool) -> NeuralLikelihood:
+        """The same for the few ways in which the parameters move a long output's mean."""
+        recipe = self._recipe(final)
+        return NeuralLikelihood.fit(self.problem, pool, 1, recipe, self.rng, reducer=Components)
 
     def posterior(self, pool: Pool, final: bool) -> PosteriorRatio:
         """A density of the parameters given the data."""

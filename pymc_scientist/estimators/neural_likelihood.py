@@ -9,8 +9,8 @@ from pymc_scientist.archive import stored
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.candidate import Candidate, Pool
 from pymc_scientist.numerics.density import ConditionalDensity, Pairs, Recipe
-from pymc_scientist.numerics.features import Features
-from pymc_scientist.numerics.reduction import must_reduce
+from pymc_scientist.numerics.features import Features, Reducer
+from pymc_scientist.numerics.reduction import Reduction, must_reduce
 from pymc_scientist.problem.problem import Problem
 
 _MOST_TRIALS = 300_000
@@ -36,11 +36,11 @@ class NeuralLikelihood(Candidate):
         recipe: Recipe,
         rng: np.random.Generator,
         *,
-        reduce: bool = False,
+        reducer: Reducer | None = None,
     ) -> "NeuralLikelihood":
         """Learn from runs that each hold ``trials`` independent trials.
 
-        A long trial is reduced to a few summaries, and with ``reduce`` any is.
+        A long trial is reduced to a few summaries, and with a ``reducer`` any is.
         """
         scaler, ok = pool.scaler, pool.runs
         used = min(trials, max(1, _MOST_TRIALS // len(ok)))
@@ -50,10 +50,10 @@ class NeuralLikelihood(Candidate):
             ok.summaries.reshape(len(ok), trials, width)[:, :used].swapaxes(0, 1).reshape(-1, width)
         )
         x, groups = np.tile(scaler(ok.theta), (used, 1)), np.tile(np.arange(len(ok)), used)
-        long = reduce or must_reduce(width, problem.layout.size)
-        features, y = Features.fit(values, x, reduce=long)
+        long = reducer is not None or must_reduce(width, problem.layout.size)
+        features, y = Features.fit(values, x, reduce=long, by=reducer or Reduction)
         if not y.size:
-            raise UnsupportedModel("No output varies between runs, so 'nle' has nothing to learn.")
+            raise UnsupportedModel("No output varies between runs, so there is nothing to learn.")
         counts, limits = (
             np.zeros(y.shape[1], bool),
             np.outer([-np.inf, np.inf], np.ones(y.shape[1])),

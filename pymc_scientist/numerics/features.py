@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_scientist.archive import stored
+from pymc_scientist.numerics.components import Components
 from pymc_scientist.numerics.reduction import Reduction
 from pymc_scientist.numerics.scaling import Scaler, independent_columns
 
 _ROWS = 20_000  # are enough to learn scales from
+Reducer = type[Reduction] | type[Components]
 
 
 @stored
@@ -18,12 +20,12 @@ class Features:
 
     columns: np.ndarray
     scaler: Scaler
-    reduction: Reduction | None = None
+    reduction: Reduction | Components | None = None
     reduced_scaler: Scaler | None = None
 
     @classmethod
     def fit(
-        cls, summaries: np.ndarray, points: np.ndarray, *, reduce: bool
+        cls, summaries: np.ndarray, points: np.ndarray, *, reduce: bool, by: Reducer = Reduction
     ) -> tuple["Features", np.ndarray]:
         """Learn from summaries at parameter points (n, d); also returns their features."""
         if not reduce:
@@ -34,15 +36,15 @@ class Features:
         # One common power keeps exchangeable values comparable, which order statistics need.
         if len(set(self.scaler.power)) > 1:
             self.scaler.power[:], self.scaler.offset[:] = 1, 0
-        self.reduction, reduced = Reduction.fit(self.scaler.powered(summaries), points)
+        self.reduction, reduced = by.fit(self.scaler.powered(summaries), points)
         self.reduced_scaler = Scaler.fit(reduced[:_ROWS], powers=False)
         return self, self.reduced_scaler(reduced)
 
     def names(self, labels: list[str]) -> list[str]:
         """A name for each feature, given those of the summaries."""
-        if self.reduction is None:
+        if self.reduced_scaler is None:
             return [labels[k] for k in self.columns]
-        return [f"reduced[{k}]" for k in range(len(self.reduction.intercept))]
+        return [f"reduced[{k}]" for k in range(len(self.reduced_scaler.centre))]
 
     def __call__(self, summaries: np.ndarray) -> np.ndarray:
         if self.reduction is None or self.reduced_scaler is None:

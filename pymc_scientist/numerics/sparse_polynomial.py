@@ -28,6 +28,12 @@ def monomials(x: np.ndarray, degree: int) -> np.ndarray:
     return np.concatenate([x, *products], axis=-1)
 
 
+def affordable_degrees(rows: int, columns: int) -> list[int]:
+    """The degrees, from 1 up, whose terms are few enough to fit."""
+    most = min(_MOST_TERMS, rows / _ROWS_A_TERM)
+    return [k for k in (1, 2, 3) if k == 1 or comb(columns + k, k) <= most]
+
+
 @dataclass
 class SparsePolynomial:
     """y ~ Normal(intercept + monomials(x, degree) @ coefficients, root @ root.T)."""
@@ -40,9 +46,7 @@ class SparsePolynomial:
     @classmethod
     def fit(cls, x: np.ndarray, y: np.ndarray) -> "SparsePolynomial":
         """Fit y (n, d) given x (n, c). The noise is the held-out one, so covers the fit's error."""
-        most = min(_MOST_TERMS, len(x) / _ROWS_A_TERM)
-        degrees = [k for k in (1, 2, 3) if k == 1 or comb(x.shape[1] + k, k) <= most]
-        fits = [fit for degree in degrees for fit in cls._fits(x, y, degree)]
+        fits = [fit for degree in affordable_degrees(*x.shape) for fit in cls._fits(x, y, degree)]
         # A higher degree strays faster outside the data, so it must earn its place.
         return min(fits, key=lambda fit: np.log(np.diag(fit.root)).sum() + fit.degree / len(x))
 
