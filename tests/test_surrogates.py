@@ -104,6 +104,29 @@ def test_correlated_noise_and_units():
     )
 
 
+def test_a_correlation_may_change_with_the_parameters():
+    """No output's own mean or spread says anything, so a fixed correlation gives the prior."""
+
+    def draw(rng, theta, size):
+        shared, apart = rng.normal(size=2)
+        spread = 0.4 * np.exp(0.5 * theta.item())
+        return (shared + spread * np.array([apart, -apart])) / np.hypot(1, spread)
+
+    def log_posterior(theta):
+        spread = 0.4 * np.exp(0.5 * theta)
+        norm = np.hypot(1, spread)
+        return stats.norm.logpdf(0.9, 0, spread / norm) + stats.norm.logpdf(0, 0, 1 / norm)
+
+    with pm.Model() as model:
+        pm.Simulator("y", draw, pm.Uniform("theta", -1.5, 1.5), observed=[0.9, -0.9])
+    case = cases.Case(model, cases.on_grid(log_posterior, theta=np.linspace(-1.5, 1.5, 1001))[0])
+    surrogate = train("bolfi", model, simulations=1000)
+    case.check(surrogate.sample(random_seed=0, progressbar=False), bias=0.3)
+    surrogate.reading.drift = None
+    with pytest.raises(AssertionError, match="mean off"):
+        case.check(surrogate.sample(random_seed=0, progressbar=False), bias=0.3)
+
+
 def test_noise_that_overshoots_its_limit_is_pulled_back():
     """Where noise swamps all else, each row's log density falls by a half for each unit of it."""
     x, too_much = np.linspace(-1, 1, 20)[:, None], np.array([[LOG_NOISE_RANGE[1] + 10.0]])

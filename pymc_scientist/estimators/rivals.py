@@ -64,9 +64,11 @@ class ProcessLikelihood(Candidate):
             return None
         process = fit_gaussian_processes(x, size, y, rng, iterations=iterations)
         observed = features(problem.observed[None])[0]
-        if far_from_gaussian(noise := noise_near(process, x, y, observed)):
+        near, residuals = noise_near(process, x, y, observed)
+        if far_from_gaussian(residuals):
             return None
-        return cls(inputs, features, process, SummaryReading.of(observed, noise), **pool.scope)
+        reading = SummaryReading.of(observed, near, residuals)
+        return cls(inputs, features, process, reading, **pool.scope)
 
     def table(self, problem: Problem, theta: np.ndarray, summaries: np.ndarray) -> np.ndarray:
         prediction = self.process.predict(self.inputs(theta))

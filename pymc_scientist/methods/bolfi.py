@@ -213,14 +213,14 @@ class _Fitter:
         assert features is not None
         observed = features(self.problem.observed[None])[0]
         names = features.names(self.problem.summary.labels)
-        residuals = noise_near(process, inputs[ok], y, observed)
+        near, residuals = noise_near(process, inputs[ok], y, observed)
         if not self.problem.simulations_left and (odd := far_from_gaussian(residuals)):
             warn(
                 f"The noise in {names[odd[0]]} is far from Gaussian, as 'bolfi' assumes, so the "
                 "posterior may have the wrong shape. Use 'auto', which can reuse these runs from "
                 "a `store`."
             )
-        summary = SummaryReading.of(observed, residuals)
+        summary = SummaryReading.of(observed, near, residuals)
         units = features.reduced_scaler or features.scaler
         return Surrogate(self.inputs, process, summary, names, units, success, region=region)
 

@@ -54,6 +54,7 @@ class Bumps:
 class Prediction:
     """The mean, its variance, and the variance of one observation about it; each (n, k)."""
 
+    inputs: np.ndarray  # (n, d + e), at which it was made
     mean: np.ndarray
     variance: np.ndarray
     noise: np.ndarray
@@ -116,6 +117,7 @@ class GaussianProcesses:
             uncarried = self.amplitude**2 - _square_norms(features[..., :count])
             variances.append(_square_norms(features @ self.root) + uncarried.clip(0))
         return Prediction(
+            inputs,
             self.centre + self.scale * np.vstack(means),
             self.scale**2 * np.vstack(variances),
             self.scale**2 * self.noise(inputs).T,
