@@ -55,18 +55,18 @@ with pm.Model(coords={"day": DAYS}) as deterministic:
 with pm.Model(coords={"day": DAYS}) as stochastic:
     count_in_bed(pm.Simulator("ill", chance_epidemic, *rates(), dims="day"))
 
-free = {"simulations": 40_000, "summary": pms.batched(np.log1p), "random_seed": 1}
+free = {"simulations": 2000, "random_seed": 1}
 results = {
     "deterministic, grid (reference)": pms.sample("grid", model=deterministic, random_seed=1),
-    "deterministic, smc_abc": pms.sample("smc_abc", model=deterministic, **free),
-    "stochastic, smc_abc": pms.sample("smc_abc", model=stochastic, **free),
+    "deterministic, auto": pms.sample("auto", model=deterministic, **free),
+    "stochastic, auto": pms.sample("auto", model=stochastic, **free),
 }
 for name, result in results.items():
     print(f"\n{name}: {result['posterior'].attrs['simulations']:,} simulations")
     print(az.summary(result))
 
 # The stochastic band is wide because about a quarter of its epidemics die out at once.
-reference, chance = results["deterministic, grid (reference)"], results["stochastic, smc_abc"]
+reference, chance = results["deterministic, grid (reference)"], results["stochastic, auto"]
 predictions = {
     "deterministic": pms.predict(reference, model=deterministic, random_seed=1),
     "stochastic": pms.predict(chance, model=stochastic, random_seed=1),
