@@ -6,7 +6,8 @@ import numpy as np
 
 from pymc_scientist.estimators.candidate import Candidate, Pool
 from pymc_scientist.estimators.posterior import PosteriorModel
-from pymc_scientist.estimators.surfaces import Inputs, SummaryReading, far_from_gaussian, noise_near
+from pymc_scientist.estimators.readings import SummaryReading, far_from_gaussian, noise_near
+from pymc_scientist.estimators.surfaces import Inputs
 from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.numerics.features import Features
 from pymc_scientist.numerics.gaussian_process import GaussianProcesses

@@ -13,9 +13,10 @@ import numpy as np
 
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.likelihood import check_sampler
+from pymc_scientist.estimators.readings import RatioReading
 from pymc_scientist.estimators.rounds import Region
 from pymc_scientist.estimators.search import latin_hypercube, require_few_parameters, search
-from pymc_scientist.estimators.surfaces import Inputs, RatioReading, Surrogate
+from pymc_scientist.estimators.surfaces import Inputs, Surrogate
 from pymc_scientist.numerics.acquisition import Acquisition
 from pymc_scientist.numerics.features import Features
 from pymc_scientist.numerics.mixture import GaussianMixture
