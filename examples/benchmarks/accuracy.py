@@ -9,6 +9,8 @@ exact = pms.sample("grid", model=signal(), draws=50_000, random_seed=0, **QUIET)
 model = signal(black_box=True)
 pms.sample("bolfi", model=model, simulations=20, summary=mean_and_sd, **QUIET)  # imports torch
 for method, budget, summary in (
+    ("auto", 100, mean_and_sd),
+    ("auto", 1000, None),
     ("bolfi", 100, mean_and_sd),
     ("bolfi", 400, mean_and_sd),
     ("lfire", 5000, mean_and_sd),

@@ -21,6 +21,7 @@ PLANS = {
     "bolfi": (100, 40),
     "lfire": (5000, 40),
     "nle": (10_000, 100),
+    "auto": (300, 40),
 }
 
 for method in sys.argv[1:] or PLANS:

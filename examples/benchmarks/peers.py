@@ -1,7 +1,8 @@
 """Us beside sbi, pyABC, ELFI, psiphy and PyMC's own SMC, on the same problems and budgets.
 
-The peers are not our dependencies: `pip install sbi pyabc psiphy elfi`. Any that is missing is
-left out. Each row of the table is measured in a new process, whose first seed is the first call.
+The peers are not our dependencies: `pip install sbi pyabc "psiphy[mcmc]" elfi`, and then
+`pip install "matplotlib>=3.9"`, which ELFI's install replaces with an older one. Any peer that is
+missing is left out. Each row is measured in a new process, whose first seed is the first call.
 """
 
 import argparse
