@@ -52,6 +52,18 @@ def test_a_polynomial_keeps_only_the_terms_that_are_real():
     np.testing.assert_allclose(fitted.root, root, atol=4 * 0.2 / np.sqrt(1000))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("background", [0, 1e-9])
+def test_a_rare_count_does_not_spoil_the_fit_of_the_other_outputs(background):
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        x, rare = rng.normal(size=(400, 2)), background * rng.normal(size=400)
+        rare[rng.choice(400, 2)] = rng.uniform(5, 15)
+        y = np.column_stack([rare, x + 0.1 * rng.normal(size=(400, 2))])
+        noise = np.diag(SparsePolynomial.fit(x, y).root)[1:]
+        np.testing.assert_allclose(noise, 0.1, rtol=5 / np.sqrt(2 * 400))
+
+
 def test_a_polynomial_sees_the_narrow_direction_of_its_inputs():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(500, 1)) + 1e-3 * rng.normal(size=(500, 2))

@@ -55,6 +55,8 @@ class SparsePolynomial:
         """One for each threshold."""
         table, outputs = np.column_stack([np.ones(len(x)), monomials(x, degree), y]), y.shape[1]
         gram, errors = table.T @ table, np.zeros((len(_THRESHOLDS), outputs))
+        # Sized by all the rows, as a rare output may be zero in the whole of a fold's share.
+        gram += np.diag(_JITTER * np.diag(gram) + 1e-200)
         for fold in range(_FOLDS):
             held = table[fold::_FOLDS]
             maps = _residual_maps(gram - held.T @ held, len(x) - len(held), outputs)
@@ -69,7 +71,6 @@ class SparsePolynomial:
 
 def _residual_maps(gram: np.ndarray, rows: int, outputs: int) -> np.ndarray:
     """Maps from a row of the table to each output's residual: (thresholds, columns, outputs)."""
-    gram = gram + np.diag(_JITTER * np.diag(gram) + 1e-200)
     maps = np.zeros((len(_THRESHOLDS), len(gram), outputs))
     for output, k in enumerate(range(len(gram) - outputs, len(gram))):
         maps[:, k, output] = 1
