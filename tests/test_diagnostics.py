@@ -65,6 +65,28 @@ def test_a_method_that_reads_the_model_sees_each_new_data_set():
     assert set(pms.verdict(report)["verdict"]) == {"calibrated"}
 
 
+def test_calibration_outlives_a_rare_refusal_but_not_many():
+    fits = []
+
+    @pms.register("choosy", needs="simulator")
+    def choosy(problem, *, rng, every=30):
+        fits.append(problem)
+        if len(fits) % every == 1:
+            raise pms.UnsupportedModel("Not these data.")
+        moments = cases.polynomial_moments(1, y=problem.observed)[:2]
+        return pms.Draws(rng.multivariate_normal(*moments, 500))
+
+    options = {"model": cases.line().model, "datasets": 60, **QUIET}
+    with pytest.warns(UserWarning, match="refused 2 of 60 .* Not these data"):
+        report = pms.calibrate("choosy", **options)
+    assert report["ranks"].sizes["dataset"] == 58
+    assert set(pms.verdict(report)["verdict"]) == {"calibrated"}
+    fits.clear()
+    with pytest.raises(pms.UnsupportedModel, match="Not these data"):
+        pms.calibrate("choosy", every=2, **options)
+    assert len(fits) == 7
+
+
 @pytest.mark.parametrize("make", [cases.failing, cases.integer])
 def test_an_estimator_is_calibrated_with_failures_and_ties(make):
     report = pms.calibrate(train("npe", make().model, simulations=6000), datasets=600, **QUIET)

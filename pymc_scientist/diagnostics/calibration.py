@@ -33,6 +33,7 @@ from pymc_scientist.validation import (
 LEVELS = np.array([0.5, 0.68, 0.8, 0.9, 0.95, 0.99])
 ERROR_RATE = 0.01  # of any false alarm in a whole report
 _LEAST_CONTRACTION = 0.02
+_MOST_REFUSED = 0.05  # of the data sets
 _log = logging.getLogger("pymc_scientist")
 
 
@@ -53,7 +54,8 @@ def calibrate(
     estimator_or_method : Estimator or str
         An amortised estimator; or a method's name, which is fitted anew to each data set.
     datasets : int
-        Runs from the prior. Those that fail are left out, as they are in training.
+        Runs from the prior. Those that fail are left out, as they are in training. So are
+        those that a method refuses, with a warning; past one in twenty, its refusal is raised.
     model : pm.Model, optional
         For a method's name; by default the model in context.
     draws : int
@@ -99,25 +101,51 @@ def calibrate(
         if (typicality := subject.provenance.spending.typicality) is not None:
             alarms = list(typicality.judge(problem.summary(data)).flagged)
     else:
-        posteriors = np.empty((len(data), draws, layout.size))
-        with (
-            progress_bar("Refitting", len(data), progressbar) as advance,
-            warnings.catch_warnings(),
-        ):
-            warnings.simplefilter("ignore", MisspecificationWarning)  # the model made these data
-            for k, row in enumerate(data):
-                observed = structure.data_layout.unpack(row)
-                result = Fit(subject, problem.model, rng, False, options, observed).sample(
-                    -(-draws // 2), 2
-                )
-                posteriors[k] = layout.as_matrix(result["posterior"].to_dataset())[:draws]
-                if "misspecification" in result.children:
-                    alarms.append(result["misspecification"]["flagged"].item())
-                advance(1)
+        answered, posteriors, alarms = _refit(fit, data, layout, draws, options, rng, progressbar)
+        truth = truth[answered]
     prior = kept(problem.sample_prior(max(len(truth), 20_000), rng))
     report = _report(problem, layout, kept(truth), posteriors, prior, rng)
     report["misspecification"] = xr.Dataset({"flagged": ("dataset", np.array(alarms, bool))})
     return report
+
+
+def _refit(
+    fit: Fit,
+    data: np.ndarray,
+    layout: Layout,
+    draws: int,
+    options: dict[str, Any],
+    rng: np.random.Generator,
+    progressbar: bool,
+) -> tuple[list[int], np.ndarray, list[bool]]:
+    """The rows of ``data`` that the method answers, with their draws and alarms.
+
+    A refusal knows nothing of the truth but the data, so the ranks of the rest stay uniform.
+    """
+    problem, posteriors, alarms, refusals = fit.problem, {}, [], []
+    with progress_bar("Refitting", len(data), progressbar) as advance, warnings.catch_warnings():
+        warnings.simplefilter("ignore", MisspecificationWarning)  # the model made these data
+        for k, row in enumerate(data):
+            observed = problem.structure.data_layout.unpack(row)
+            try:
+                refit = Fit(fit.method.name, problem.model, rng, False, options, observed)
+                result = refit.sample(-(-draws // 2), 2)
+            except UnsupportedModel as refusal:
+                refusals.append(refusal)
+                if len(refusals) > _MOST_REFUSED * len(data):
+                    raise
+            else:
+                posteriors[k] = layout.as_matrix(result["posterior"].to_dataset())[:draws]
+                if "misspecification" in result.children:
+                    alarms.append(result["misspecification"]["flagged"].item())
+            advance(1)
+    if refusals:
+        warnings.warn(
+            f"{fit.method.name!r} refused {len(refusals)} of {len(data)} data sets, which are left "
+            f"out. The first reason: {refusals[0]}",
+            stacklevel=3,
+        )
+    return list(posteriors), np.array(list(posteriors.values())), alarms
 
 
 def _announce(fit: Fit, datasets: int) -> None:
