@@ -13,6 +13,7 @@ from pymc_scientist.simulation.engine import Runs
 from pymc_scientist.validation import require_memory, whole_number
 
 FEWEST_RUNS = 30
+_SMALL_BUDGET = 300
 
 
 @stored
@@ -69,8 +70,9 @@ def next_round(problem: Problem, totals: list[int]) -> int:
 
 
 def default_rounds(simulations: int) -> int:
-    """Six, or as many as a tiny budget allows."""
-    return int(np.clip(2 * simulations // FEWEST_RUNS - 1, 1, 6))
+    """Six; or up to ten of a small budget, whose rough fits close in on the data more slowly."""
+    most = 10 if simulations < _SMALL_BUDGET else 6
+    return int(np.clip(2 * simulations // FEWEST_RUNS - 1, 1, most))
 
 
 def successful(runs: Runs) -> Runs:

@@ -40,7 +40,8 @@ def nle(
     ----------
     simulations : int
     rounds : int, optional
-        By default 6, or fewer under 105 simulations. With 1 the estimator serves any data set.
+        By default 6; under 300 simulations, as many as they allow up to 10. With 1 the estimator
+        serves any data set.
     iid : bool, optional
         Whether the rows of the data are independent trials given the parameters. Then each row
         is a training pair, and their likelihoods multiply. By default this is read from the
