@@ -27,8 +27,8 @@ from pymc_scientist.plots.science import plot_designs, plot_predictive, plot_pro
 from pymc_scientist.priors.learned import LearnedPrior
 from pymc_scientist.problem.marking import batched
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.registry import register
-from pymc_scientist.results import Draws
+from pymc_scientist.registry import methods, register
+from pymc_scientist.results.datatree import Draws
 from pymc_scientist.science.averaging import predict_average
 from pymc_scientist.science.comparison import compare
 from pymc_scientist.science.design import rank_designs
@@ -37,10 +37,8 @@ from pymc_scientist.science.study import Study
 from pymc_scientist.simulation.engine import Runs
 from pymc_scientist.simulation.store import Store
 
-# The package of built-in methods is imported first, so that the function keeps the name.
-import_module("pymc_scientist.methods")
+import_module("pymc_scientist._methods")  # registers the built-in methods
 document_methods()
-from pymc_scientist.registry import methods  # noqa: E402
 
 __all__ = [
     "Draws",

@@ -6,11 +6,11 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from pymc_scientist.base.validation import Seed, resolve_seed, whole_number
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.simulator import ModelSimulator
-from pymc_scientist.results import data_groups, named_dataset
+from pymc_scientist.results.datatree import data_groups, named_dataset
 from pymc_scientist.simulation.setup import EngineOptions, open_engine
-from pymc_scientist.validation import Seed, resolve_seed, whole_number
 
 
 def simulate(

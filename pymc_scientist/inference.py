@@ -10,12 +10,12 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from pymc_scientist.base.validation import Seed, require_memory, resolve_seed, whole_number
 from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import ENGINE_OPTIONS, Method, describe_methods, find_method, methods
-from pymc_scientist.results import Draws, Spending, annotate, to_datatree
+from pymc_scientist.results.datatree import Draws, Spending, annotate, to_datatree
 from pymc_scientist.simulation.setup import EngineOptions
-from pymc_scientist.validation import Seed, require_memory, resolve_seed, whole_number
 
 
 def sample(

@@ -6,9 +6,9 @@ from typing import Any
 
 import pymc as pm
 
-from pymc_scientist.archive import read_archive
+from pymc_scientist.base.archive import read_archive
+from pymc_scientist.base.validation import check_keywords
 from pymc_scientist.estimators.estimator import Estimator
-from pymc_scientist.validation import check_keywords
 
 
 def load(

@@ -8,10 +8,10 @@ from typing import Any, get_args
 
 import pandas as pd
 
+from pymc_scientist.base.validation import check_keywords, one_of
 from pymc_scientist.errors import warn
 from pymc_scientist.problem.problem import Needs
 from pymc_scientist.simulation.setup import EngineOptions
-from pymc_scientist.validation import check_keywords, one_of
 
 ENTRY_POINT_GROUP = "pymc_scientist.methods"
 ENGINE_OPTIONS = tuple(option.name for option in fields(EngineOptions))

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
+from pymc_scientist.base.layout import Layout, Slot
 from pymc_scientist.estimators.rounds import default_rounds, round_totals
-from pymc_scientist.layout import Layout, Slot
 from pymc_scientist.numerics.ridge import Ridge
 from pymc_scientist.numerics.weights import normalise, systematic_resample
 

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_scientist.base.progress import progress_bar
+from pymc_scientist.base.validation import Seed, one_of, resolve_seed
 from pymc_scientist.diagnostics.draws import posterior_table, shared_variables
-from pymc_scientist.progress import progress_bar
-from pymc_scientist.validation import Seed, one_of, resolve_seed
 
 _DRAWS = 4000
 _FOLDS = 4

@@ -11,24 +11,24 @@ import pymc as pm
 import xarray as xr
 from scipy import stats
 
-from pymc_scientist.diagnostics import uniformity
-from pymc_scientist.diagnostics.draws import scalar_columns
-from pymc_scientist.errors import MisspecificationWarning, UnsupportedModel
-from pymc_scientist.estimators.estimator import Estimator
-from pymc_scientist.forward import run_forward
-from pymc_scientist.inference import Fit
-from pymc_scientist.layout import Layout
-from pymc_scientist.problem.problem import Problem
-from pymc_scientist.progress import progress_bar
-from pymc_scientist.results import named_dataset
-from pymc_scientist.simulation.setup import WHERE, EngineOptions
-from pymc_scientist.validation import (
+from pymc_scientist.base.layout import Layout
+from pymc_scientist.base.progress import progress_bar
+from pymc_scientist.base.validation import (
     Seed,
     check_keywords,
     require_memory,
     resolve_seed,
     whole_number,
 )
+from pymc_scientist.diagnostics import uniformity
+from pymc_scientist.diagnostics.draws import scalar_columns
+from pymc_scientist.errors import MisspecificationWarning, UnsupportedModel
+from pymc_scientist.estimators.estimator import Estimator
+from pymc_scientist.forward import run_forward
+from pymc_scientist.inference import Fit
+from pymc_scientist.problem.problem import Problem
+from pymc_scientist.results.datatree import named_dataset
+from pymc_scientist.simulation.setup import WHERE, EngineOptions
 
 LEVELS = np.array([0.5, 0.68, 0.8, 0.9, 0.95, 0.99])
 ERROR_RATE = 0.01  # of any false alarm in a whole report

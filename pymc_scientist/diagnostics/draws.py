@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_scientist.validation import one_of
+from pymc_scientist.base.validation import one_of
 
 
 def scalar_columns(dataset: xr.Dataset, leading: Sequence[str]) -> pd.DataFrame:

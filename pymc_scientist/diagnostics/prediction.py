@@ -9,13 +9,13 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from pymc_scientist.base.layout import Layout
+from pymc_scientist.base.validation import Seed, resolve_seed, whole_number
 from pymc_scientist.forward import run_forward
-from pymc_scientist.layout import Layout
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.experiment import Design, Experiment
-from pymc_scientist.results import named_dataset
+from pymc_scientist.results.datatree import named_dataset
 from pymc_scientist.simulation.setup import EngineOptions
-from pymc_scientist.validation import Seed, resolve_seed, whole_number
 
 
 @dataclass

@@ -10,7 +10,7 @@ from pymc_scientist.estimators.candidate import Candidate
 from pymc_scientist.estimators.contest import Contest
 from pymc_scientist.estimators.likelihood import LikelihoodEstimator
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.sampling import run_tempering
+from pymc_scientist.samplers.posterior import run_tempering
 
 _TOLERATED = 1.0  # standard deviations between the members' means
 

@@ -11,11 +11,12 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pymc_scientist.archive import write_archive
+from pymc_scientist.base.archive import write_archive
+from pymc_scientist.base.validation import Seed, require_memory, resolve_seed, whole_number
 from pymc_scientist.estimators.provenance import Provenance
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.results import (
+from pymc_scientist.results.datatree import (
     Draws,
     Spending,
     annotate,
@@ -25,7 +26,6 @@ from pymc_scientist.results import (
     to_datatree,
 )
 from pymc_scientist.simulation.identity import agree
-from pymc_scientist.validation import Seed, require_memory, resolve_seed, whole_number
 
 
 @dataclass(kw_only=True, repr=False)

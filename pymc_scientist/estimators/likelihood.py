@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from pymc_scientist.base.validation import check_keywords, one_of
 from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.estimators.rounds import Region, draw_roughly
 from pymc_scientist.numerics.mixture import GaussianMixture
 from pymc_scientist.numerics.moves import Mover, Population
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.results import Draws
-from pymc_scientist.sampling import (
+from pymc_scientist.results.datatree import Draws
+from pymc_scientist.samplers.posterior import (
     LogLikelihood,
     default_particles,
     importance_draws,
@@ -22,7 +23,6 @@ from pymc_scientist.sampling import (
     run_tempering,
     tempered_draws,
 )
-from pymc_scientist.validation import check_keywords, one_of
 
 _FLATTENING = 0.5  # proposals follow the likelihood to this power
 _SWEEPS = 40  # bounds the moves a rung: a surrogate is dearer to evaluate than most likelihoods

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.candidate import Candidate, Pool
 from pymc_scientist.numerics.density import ConditionalDensity, Pairs, Recipe
@@ -16,7 +16,7 @@ from pymc_scientist.problem.problem import Problem
 _MOST_TRIALS = 300_000
 
 
-@stored
+@stored("neural_likelihood")
 @dataclass(repr=False)
 class NeuralLikelihood(Candidate):
     """What ``train("nle")`` returns."""

@@ -7,7 +7,8 @@ import numpy as np
 import xarray as xr
 from scipy.special import logsumexp
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
+from pymc_scientist.base.validation import check_keywords, require_memory
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.estimators.likelihood import LikelihoodEstimator
@@ -20,15 +21,14 @@ from pymc_scientist.numerics.linear_gaussian import LinearGaussian
 from pymc_scientist.numerics.reduction import must_reduce
 from pymc_scientist.numerics.scaling import Scaler
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.results import Draws
+from pymc_scientist.results.datatree import Draws
 from pymc_scientist.simulation.engine import Runs
-from pymc_scientist.validation import check_keywords, require_memory
 
 _REDRAWS = 8
 _CELL_POINTS = 32
 
 
-@stored
+@stored("posterior_model")
 @dataclass
 class PosteriorModel:
     """A density of the unconstrained parameters, made Gaussian under the prior, given features."""
@@ -126,7 +126,7 @@ def _raw_shape(problem: Problem) -> tuple[int, ...]:
     return slots[0].shape if whole else (len(problem.observed),)
 
 
-@stored
+@stored("neural_posterior")
 @dataclass(repr=False)
 class NeuralPosterior(Estimator):
     """What ``train("npe")`` returns."""
@@ -220,7 +220,7 @@ class NeuralPosterior(Estimator):
         )
 
 
-@stored
+@stored("neural_ratio")
 @dataclass(repr=False)
 class NeuralRatio(LikelihoodEstimator):
     """What ``train("nre")`` returns; `log_likelihood` is the likelihood-to-evidence ratio."""

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.results import Spending
+from pymc_scientist.results.datatree import Spending
 from pymc_scientist.simulation.identity import agree
 from pymc_scientist.simulation.worker import Block, Job, run_chunk
 
 
-@stored
+@stored("provenance")
 @dataclass
 class Provenance:
     """The training call, its data, and a description of its model."""

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 from scipy.special import log_ndtr
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.gaussian_process import GaussianProcesses, Prediction
 from pymc_scientist.numerics.ridge import Ridge
 
@@ -31,7 +31,7 @@ def far_from_gaussian(residuals: np.ndarray) -> list[int]:
     return [k for k, test in enumerate(tests) if test.statistic < 0.93 and test.pvalue < 1e-4]
 
 
-@stored
+@stored("summary_reading")
 @dataclass
 class SummaryReading:
     """A Gaussian likelihood of the summaries, widened by the surrogate's own uncertainty."""
@@ -88,7 +88,7 @@ def _drift(inputs: np.ndarray, white: np.ndarray) -> np.ndarray | None:
     return np.vstack([level, slopes])
 
 
-@stored
+@stored("discrepancy_reading")
 @dataclass
 class DiscrepancyReading:
     """A kernel of the predicted discrepancy, or the chance of falling under a threshold.
@@ -109,7 +109,7 @@ class DiscrepancyReading:
         return prediction.mean[:, 0], np.sqrt(prediction.variance[:, 0])
 
 
-@stored
+@stored("ratio_reading")
 @dataclass
 class RatioReading:
     """The modelled quantity is the log ratio itself."""

@@ -4,19 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
+from pymc_scientist.base.validation import require_memory, whole_number
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.numerics.mixture import GaussianMixture
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.sampling import LogLikelihood, run_tempering
+from pymc_scientist.samplers.posterior import LogLikelihood, run_tempering
 from pymc_scientist.simulation.engine import Runs
-from pymc_scientist.validation import require_memory, whole_number
 
 FEWEST_RUNS = 30
 _SMALL_BUDGET = 300
 
 
-@stored
+@stored("region")
 @dataclass
 class Region:
     """Where a posterior may have mass: a level set of a mixture, in the unconstrained space."""

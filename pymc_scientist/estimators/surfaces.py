@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.estimators.likelihood import LikelihoodEstimator
 from pymc_scientist.estimators.readings import Reading
 from pymc_scientist.numerics.gaussian_process import GaussianProcesses
@@ -15,7 +15,7 @@ from pymc_scientist.numerics.success import SuccessModel
 from pymc_scientist.problem.problem import Problem
 
 
-@stored
+@stored("inputs")
 @dataclass
 class Inputs:
     """Parameters scaled to their prior, then the logs of the positive ones.
@@ -43,7 +43,7 @@ class Inputs:
         return np.hstack([self.scaler(theta), squash(self.log_scaler(logs), knee=3)])
 
 
-@stored
+@stored("surrogate")
 @dataclass(repr=False)
 class Surrogate(LikelihoodEstimator):
     """What ``train("bolfi")`` and ``train("lfire")`` return."""

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from pymc_scientist.base.validation import number_between, one_of
 from pymc_scientist.numerics.gaussian_process import GaussianProcesses, Prediction
-from pymc_scientist.validation import number_between, one_of
 
 # Maps a prediction to the mean and standard deviation of what is minimised, each (n,).
 Cost = Callable[[Prediction], tuple[np.ndarray, np.ndarray]]

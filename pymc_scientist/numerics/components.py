@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import fft, ndimage
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.scaling import robust_scale, squash
 from pymc_scientist.numerics.sparse_polynomial import affordable_degrees, monomials
 
@@ -18,7 +18,7 @@ _FOLDS = 10
 _BAND = 7  # frequencies that share one estimate of their power
 
 
-@stored
+@stored("components")
 @dataclass
 class Components:
     """A map from outputs (n, k) to summaries (n, r + 1)."""

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
+from pymc_scientist.base.validation import one_of, whole_number
 from pymc_scientist.numerics.linear_gaussian import LinearGaussian
 from pymc_scientist.numerics.scaling import squash
-from pymc_scientist.validation import one_of, whole_number
 
 LOG_SCALE_LIMIT = 9.0
 _ROWS_AT_ONCE = 2**13
@@ -88,7 +88,7 @@ class Recipe:
         }
 
 
-@stored
+@stored("conditional_density")
 @dataclass
 class ConditionalDensity:
     """The linear fit, and a network that holds ``share`` of the mass."""

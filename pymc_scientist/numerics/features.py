@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.components import Components
 from pymc_scientist.numerics.reduction import Reduction
 from pymc_scientist.numerics.scaling import Scaler, independent_columns
@@ -13,7 +13,7 @@ _ROWS = 20_000  # are enough to learn scales from
 Reducer = type[Reduction] | type[Components]
 
 
-@stored
+@stored("features")
 @dataclass
 class Features:
     """Maps summaries (n, k) to well-scaled columns: the independent ones, or a reduction."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.ridge import with_products
 
 _ROWS_AT_ONCE = 1024
@@ -32,7 +32,7 @@ def spread_subset(x: np.ndarray, count: int, rng: np.random.Generator) -> np.nda
     return x[chosen]
 
 
-@stored
+@stored("bumps")
 @dataclass
 class Bumps:
     """Gaussian basis functions, narrow where their centres (b, d) crowd together."""
@@ -60,7 +60,7 @@ class Prediction:
     noise: np.ndarray
 
 
-@stored
+@stored("gaussian_processes")
 @dataclass
 class GaussianProcesses:
     """Inputs have ``d`` columns for the mean, then any further ones that only the noise reads."""

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 
 _SCORES = np.linspace(-2.75, 2.75, 23)
 _ALREADY_NORMAL = 0.025
 
 
-@stored
+@stored("gaussianiser")
 @dataclass
 class Gaussianiser:
     """z = (sinh(tail * asinh((u - centre) / scale) - skew) - shift) / spread, each (d,)."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.mixture import covariance_root
 from pymc_scientist.numerics.ridge import Ridge, with_products
 from pymc_scientist.numerics.sparse_polynomial import SparsePolynomial, monomials
@@ -12,7 +12,7 @@ from pymc_scientist.numerics.sparse_polynomial import SparsePolynomial, monomial
 _TESTED_ROWS = 50_000
 
 
-@stored
+@stored("linear_gaussian")
 @dataclass
 class LinearGaussian:
     """y ~ Normal(intercept + x @ coefficients, root @ root.T), with a lower-triangular root.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.weights import effective_size, systematic_resample
 
 _FITTED_POINTS = 1500
@@ -19,7 +19,7 @@ def covariance_root(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.linalg.cholesky(covariance + np.diag(floor))
 
 
-@stored
+@stored("gaussian_mixture")
 @dataclass
 class GaussianMixture:
     """Weights (k,), means (k, d) and Cholesky factors (k, d, d)."""

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 from scipy.optimize.elementwise import find_root
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.density import LOG_SCALE_LIMIT, ConditionalDensity
 
 
@@ -26,7 +26,7 @@ def _log_normal(xp: Any, values: Any, mean: Any, log_scale: Any) -> Any:
     return -0.5 * z**2 - log_scale - 0.5 * np.log(2 * np.pi)
 
 
-@stored
+@stored("masked_layers")
 @dataclass
 class MaskedLayers:
     """The weights of a trained autoregressive network, with its masks applied."""
@@ -50,7 +50,7 @@ class MaskedLayers:
         return heads[..., 0, :], heads[..., 1, :], log_scale
 
 
-@stored
+@stored("joint_mixture")
 @dataclass
 class JointMixture:
     """A Gaussian mixture, read one coordinate at a time."""
@@ -67,7 +67,7 @@ class JointMixture:
         return self.log_weights + earlier, mean, self.log_scale + xp.zeros_like(mean)
 
 
-@stored
+@stored("mixture_flow")
 @dataclass
 class MixtureFlow:
     """A density of z (..., d), through its whitened residual from a Gaussian fit."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.ridge import Ridge, with_products
 from pymc_scientist.numerics.scaling import robust_scale, squash
 
@@ -29,7 +29,7 @@ def must_reduce(summaries: int, dimensions: int) -> bool:
     return summaries > max(32, 2 * dimensions)
 
 
-@stored
+@stored("reduction")
 @dataclass
 class Reduction:
     """A map from outputs (n, k) to summaries (n, r)."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.ridge import Ridge, with_products
 
 KNEE = 4.0
@@ -30,7 +30,7 @@ def squash(values: np.ndarray, knee: float = KNEE) -> np.ndarray:
     return np.clip(values, -knee, knee) + np.sign(values) * np.log1p(excess)
 
 
-@stored
+@stored("scaler")
 @dataclass
 class Scaler:
     """A monotone map of each column to about unit spread, the same in any units.

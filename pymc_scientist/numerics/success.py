@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import log_expit
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.gaussian_process import Bumps
 from pymc_scientist.numerics.ridge import with_products
 
 _ROWS = 20_000
 
 
-@stored
+@stored("success_model")
 @dataclass
 class SuccessModel:
     """A logistic regression on scaled parameters, their products and local bumps."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.scaling import Scaler
 
 LEVEL = 0.005
@@ -32,7 +32,7 @@ class Unusualness:
     misses: np.ndarray
 
 
-@stored
+@stored("typicality")
 @dataclass
 class Typicality:
     """A yardstick made from simulations."""

@@ -8,11 +8,11 @@ import pandas as pd
 import xarray as xr
 from scipy.ndimage import gaussian_filter
 
+from pymc_scientist.base.validation import one_of
 from pymc_scientist.diagnostics.draws import posterior_table, shared_variables
 from pymc_scientist.plots import canvas
 from pymc_scientist.priors.learned import LearnedPrior
 from pymc_scientist.priors.samples import Samples
-from pymc_scientist.validation import one_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,10 +7,10 @@ import numpy as np
 import xarray as xr
 from scipy.special import softmax
 
+from pymc_scientist.base.validation import one_of
 from pymc_scientist.diagnostics.draws import scalar_columns
 from pymc_scientist.estimators.surfaces import Surrogate
 from pymc_scientist.plots import canvas
-from pymc_scientist.validation import one_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_scientist.base.validation import one_of
 from pymc_scientist.plots import canvas
 from pymc_scientist.science.study import Study
-from pymc_scientist.validation import one_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

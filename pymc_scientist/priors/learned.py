@@ -12,17 +12,10 @@ import pytensor.tensor as pt
 import xarray as xr
 from scipy import stats
 
-from pymc_scientist.archive import stored, write_archive
-from pymc_scientist.layout import Layout, Slot
-from pymc_scientist.numerics.density import ConditionalDensity, Pairs, Recipe
-from pymc_scientist.numerics.gaussianiser import Gaussianiser
-from pymc_scientist.numerics.mixture_flow import MixtureFlow
-from pymc_scientist.numerics.weights import effective_size, systematic_resample
-from pymc_scientist.priors.in_model import Factor, LearnedRV
-from pymc_scientist.priors.samples import FEWEST_SAMPLES, MOST_COLUMNS, Samples, merge_repeats
-from pymc_scientist.priors.supports import Support, bounds_in_model, parse_support
-from pymc_scientist.progress import progress_bar
-from pymc_scientist.validation import (
+from pymc_scientist.base.archive import stored, write_archive
+from pymc_scientist.base.layout import Layout, Slot
+from pymc_scientist.base.progress import progress_bar
+from pymc_scientist.base.validation import (
     Seed,
     number_between,
     one_of,
@@ -30,12 +23,19 @@ from pymc_scientist.validation import (
     resolve_seed,
     whole_number,
 )
+from pymc_scientist.numerics.density import ConditionalDensity, Pairs, Recipe
+from pymc_scientist.numerics.gaussianiser import Gaussianiser
+from pymc_scientist.numerics.mixture_flow import MixtureFlow
+from pymc_scientist.numerics.weights import effective_size, systematic_resample
+from pymc_scientist.priors.in_model import Factor, LearnedRV
+from pymc_scientist.priors.samples import FEWEST_SAMPLES, MOST_COLUMNS, Samples, merge_repeats
+from pymc_scientist.priors.supports import Support, bounds_in_model, parse_support
 
 _FRESH_SAMPLES = 20_000
 _ROWS_AT_ONCE = 10_000
 
 
-@stored
+@stored("learned_prior")
 @dataclass(repr=False, eq=False)
 class LearnedPrior:
     """A joint density of named variables, in their own units. Make one with `fit`."""

@@ -8,11 +8,11 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from pymc_scientist.layout import Layout, Slot, as_floats
+from pymc_scientist.base.layout import Layout, Slot, as_floats
+from pymc_scientist.base.validation import one_of
 from pymc_scientist.numerics.scaling import independent_columns
 from pymc_scientist.numerics.weights import merge_copies
 from pymc_scientist.priors.supports import Box, Support
-from pymc_scientist.validation import one_of
 
 FEWEST_SAMPLES = 20
 MOST_COLUMNS = 200

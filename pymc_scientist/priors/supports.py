@@ -15,7 +15,7 @@ from pymc.distributions.transforms import _default_transform
 from pymc.logprob import transforms
 from pytensor.graph.traversal import ancestors
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.problem.linking import LazyFunction
 
@@ -25,7 +25,7 @@ def reshape_end(values: Any, ndim: int, shape: tuple[int, ...]) -> Any:
     return values.reshape((*(values.shape[k] for k in range(values.ndim - ndim)), *shape))
 
 
-@stored
+@stored("box")
 @dataclass
 class Box:
     """Elementwise bounds, either of which may be infinite."""
@@ -68,7 +68,7 @@ class Box:
         return values.clip(np.nextafter(self.lower, np.inf), np.nextafter(self.upper, -np.inf))
 
 
-@stored
+@stored("simplex")
 @dataclass
 class Simplex:
     """Positive values that sum to one along the last axis. Densities leave out the last value."""

@@ -14,8 +14,8 @@ from pytensor.graph import Apply, Op, Variable
 from pytensor.graph.replace import _vectorize_node
 from pytensor.tensor.random.type import RandomType
 
+from pymc_scientist.base.layout import as_floats
 from pymc_scientist.errors import UnsupportedModel
-from pymc_scientist.layout import as_floats
 from pymc_scientist.problem.linking import LazyFunction
 from pymc_scientist.problem.marking import Batched
 

@@ -4,20 +4,18 @@ from collections.abc import Sequence
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import pymc as pm
 
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.densities import LogDensity
 from pymc_scientist.problem.experiment import Experiment
+from pymc_scientist.problem.fingerprint import (
+    array_digest,
+    identity_of,
+)
 from pymc_scientist.problem.linearity import whitened_residuals
 from pymc_scientist.problem.prior import Prior
-from pymc_scientist.problem.simulator import (
-    ModelSimulator,
-    array_digest,
-    settings_digests,
-    source_digest,
-)
+from pymc_scientist.problem.simulator import ModelSimulator
 from pymc_scientist.problem.structure import Structure, shared_inputs
 from pymc_scientist.simulation.identity import Identity
 
@@ -73,14 +71,7 @@ class CompiledModel:
 
     def identity(self) -> Identity:
         """What stores and saved estimators remember of this model."""
-        count = int(np.clip(2**14 // self.structure.layout.size, 4, 128))
-        return Identity(
-            self.simulator,
-            settings_digests(self.structure),
-            source_digest(self.structure, self.simulator.function),
-            self.prior.sample(count, np.random.default_rng(0)),
-            self.prior.log_density if self.prior.has_density else None,
-        )
+        return identity_of(self.structure, self.prior, self.simulator)
 
 
 _COMPILED: WeakKeyDictionary[pm.Model, tuple[object, dict[object, CompiledModel]]] = (

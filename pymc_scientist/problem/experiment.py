@@ -11,7 +11,7 @@ from pytensor.graph import Constant, Variable, graph_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors, truncated_graph_inputs
 from pytensor.tensor.random.op import RandomVariable
 
-from pymc_scientist.layout import Layout, Slot
+from pymc_scientist.base.layout import Layout, Slot
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.densities import log_density_graph
 from pymc_scientist.problem.linking import LazyFunction

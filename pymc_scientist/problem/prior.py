@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 from pymc.distributions.continuous import FlatRV, HalfFlatRV
 
+from pymc_scientist.base.validation import require_memory
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.densities import LogDensity
 from pymc_scientist.problem.structure import Structure, has_density, require_draws
 from pymc_scientist.problem.transforms import UnconstrainedSpace, is_constraining
-from pymc_scientist.validation import require_memory
 
 _LEAST_MASS = 1e-3  # of the forward draws, that must meet the model's constraints
 

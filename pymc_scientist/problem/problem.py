@@ -9,13 +9,13 @@ from typing import Any, Literal
 import numpy as np
 import pymc as pm
 
-from pymc_scientist.layout import Layout
+from pymc_scientist.base.layout import Layout
+from pymc_scientist.base.progress import Advance, progress_bar
 from pymc_scientist.problem.compiled import compile_model
+from pymc_scientist.problem.fingerprint import array_digest
 from pymc_scientist.problem.prior import PriorStream
 from pymc_scientist.problem.rebuilding import rebuild
-from pymc_scientist.problem.simulator import array_digest
 from pymc_scientist.problem.summaries import Summary
-from pymc_scientist.progress import Advance, progress_bar
 from pymc_scientist.simulation.engine import Engine, Runs
 from pymc_scientist.simulation.setup import Call, EngineOptions, open_engine
 

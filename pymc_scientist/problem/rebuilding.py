@@ -10,7 +10,7 @@ from pymc.pytensorf import extract_obs_data
 from pytensor.graph import Variable
 from pytensor.graph.basic import clone_get_equiv
 
-from pymc_scientist.validation import one_of
+from pymc_scientist.base.validation import one_of
 
 
 class Settings:

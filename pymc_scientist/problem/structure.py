@@ -16,12 +16,12 @@ from pytensor.compile import SharedVariable
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
+from pymc_scientist.base.layout import Layout, Slot
+from pymc_scientist.base.validation import one_of
 from pymc_scientist.errors import UnsupportedModel
-from pymc_scientist.layout import Layout, Slot
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.linking import LazyFunction
 from pymc_scientist.problem.rebuilding import Settings
-from pymc_scientist.validation import one_of
 
 LIKELIHOOD_FREE = "Use a likelihood-free method, such as 'npe', 'bolfi' or 'smc_abc'."
 
@@ -76,7 +76,8 @@ class Structure:
         """The layout of some variables, found without drawing them."""
         shapes = LazyFunction([], [variable.shape for variable in variables])()
         pairs = zip(variables, shapes, strict=True)
-        return Layout([Slot(v.name, tuple(shape.tolist()), v.dtype) for v, shape in pairs])
+        slots = [Slot(v.name, tuple(shape.tolist()), v.dtype) for v, shape in pairs]
+        return Layout(slots, self.dims, self.coords)
 
     @cached_property
     def layout(self) -> Layout:
@@ -86,7 +87,8 @@ class Structure:
     @cached_property
     def data_layout(self) -> Layout:
         """The columns of a matrix of raw simulator outputs."""
-        return Layout([Slot(rv.name, self.data[rv.name].shape, rv.dtype) for rv in self.observed])
+        slots = [Slot(rv.name, self.data[rv.name].shape, rv.dtype) for rv in self.observed]
+        return Layout(slots, self.dims, self.coords)
 
     def _by_name(self, observed: Any) -> Any:
         named = hasattr(observed, "keys") and not isinstance(observed, pd.Series)

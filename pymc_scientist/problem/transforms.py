@@ -10,7 +10,7 @@ from pymc.distributions.transforms import ChainedTransform, Interval, _default_t
 from pymc.logprob.transforms import CircularTransform, Transform
 from pytensor.graph import Variable, graph_replace
 
-from pymc_scientist.layout import Layout, Slot
+from pymc_scientist.base.layout import Layout, Slot
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.structure import Structure
 

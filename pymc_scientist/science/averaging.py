@@ -8,12 +8,12 @@ import pandas as pd
 import xarray as xr
 from scipy.special import softmax
 
+from pymc_scientist.base.validation import Seed, resolve_seed
 from pymc_scientist.diagnostics.prediction import predict
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
 from pymc_scientist.simulation.setup import EngineOptions
-from pymc_scientist.validation import Seed, resolve_seed
 
 
 def beliefs_of(

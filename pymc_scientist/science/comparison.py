@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from pymc_scientist.base.validation import Seed, check_keywords, resolve_seed, whole_number
 from pymc_scientist.diagnostics.prediction import Belief
 from pymc_scientist.errors import MisspecificationWarning, UnsupportedModel, warn
 from pymc_scientist.numerics.model_choice import log_class_densities
@@ -15,7 +16,6 @@ from pymc_scientist.registry import ENGINE_OPTIONS
 from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
 from pymc_scientist.simulation.setup import EngineOptions
-from pymc_scientist.validation import Seed, check_keywords, resolve_seed, whole_number
 
 _FEWEST_RUNS = 100
 _MOST_SUMMARIES = 50

@@ -17,18 +17,18 @@ import pandas as pd
 import xarray as xr
 from scipy.special import entr, softmax
 
+from pymc_scientist.base.progress import progress_bar
+from pymc_scientist.base.validation import Seed, one_of, resolve_seed, whole_number
 from pymc_scientist.diagnostics.prediction import Belief
 from pymc_scientist.errors import warn
 from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.experiment import Design
 from pymc_scientist.problem.rebuilding import Settings
-from pymc_scientist.progress import progress_bar
 from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.averaging import beliefs_of
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
 from pymc_scientist.science.outcomes import Outcomes
 from pymc_scientist.simulation.setup import EngineOptions
-from pymc_scientist.validation import Seed, one_of, resolve_seed, whole_number
 
 COLUMNS = {
     "parameters": "information_gain",

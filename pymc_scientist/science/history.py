@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_scientist.archive import stored
-from pymc_scientist.layout import as_floats
+from pymc_scientist.base.archive import stored
+from pymc_scientist.base.layout import as_floats
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.rebuilding import rebuild
 
 
-@stored
+@stored("record")
 @dataclass(eq=False)
 class Record:
     """One experiment: arrays by ``pm.Data`` name, and by observed variable."""

@@ -8,15 +8,15 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from pymc_scientist.base.validation import one_of, resolve_seed, whole_number
 from pymc_scientist.diagnostics.prediction import Belief
 from pymc_scientist.inference import Fit
-from pymc_scientist.misspecification import culprits
 from pymc_scientist.numerics.typicality import Typicality
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.structure import can_draw
 from pymc_scientist.registry import find_method
+from pymc_scientist.results.misspecification import culprits
 from pymc_scientist.simulation.setup import EngineOptions
-from pymc_scientist.validation import one_of, resolve_seed, whole_number
 
 Hypotheses = Mapping[str, pm.Model]
 Methods = str | Mapping[str, str]

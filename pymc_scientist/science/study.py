@@ -10,6 +10,7 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
+from pymc_scientist.base.validation import Seed, number_between, one_of, resolve_seed, whole_number
 from pymc_scientist.diagnostics.draws import posterior_table
 from pymc_scientist.errors import warn
 from pymc_scientist.problem.compiled import compile_model
@@ -23,7 +24,6 @@ from pymc_scientist.science.history import History, Hypothesis, Record, as_array
 from pymc_scientist.science.study_file import Proposal, StudyFile, StudyState
 from pymc_scientist.science.updating import Tracker, stream
 from pymc_scientist.simulation.setup import EngineOptions
-from pymc_scientist.validation import Seed, number_between, one_of, resolve_seed, whole_number
 
 Proposer = Callable[[History, pd.DataFrame, str], Mapping[str, Hypothesis] | None]
 World = Callable[[Design, np.random.Generator], Any]

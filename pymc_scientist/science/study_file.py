@@ -7,11 +7,11 @@ from typing import Any
 
 import filelock
 
-from pymc_scientist.archive import read_archive, stored, write_archive
+from pymc_scientist.base.archive import read_archive, stored, write_archive
 from pymc_scientist.science.history import Record
 
 
-@stored
+@stored("proposal")
 @dataclass
 class Proposal:
     """One call of the proposer: what it was given, and what came of it."""
@@ -23,7 +23,7 @@ class Proposal:
     rejected: dict[str, str] = field(default_factory=dict)  # name -> reason
 
 
-@stored
+@stored("study_state")
 @dataclass
 class StudyState:
     """All of a study that is not code."""

@@ -16,6 +16,7 @@ import pymc as pm
 import xarray as xr
 from scipy.special import logsumexp
 
+from pymc_scientist.base.validation import resolve_seed
 from pymc_scientist.diagnostics.prediction import Belief
 from pymc_scientist.errors import MisspecificationWarning
 from pymc_scientist.inference import sample
@@ -26,7 +27,6 @@ from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.comparison import evidence_row
 from pymc_scientist.science.history import History, Hypothesis, Record, model_of
 from pymc_scientist.simulation.setup import EngineOptions
-from pymc_scientist.validation import resolve_seed
 
 _PREDICTIVE_RUNS = 4000
 _IMPOSSIBLE = -1e6

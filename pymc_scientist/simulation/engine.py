@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from pymc_scientist.base.progress import Advance
+from pymc_scientist.base.validation import require_memory
 from pymc_scientist.errors import PendingSimulations, UnsupportedModel
 from pymc_scientist.numerics.typicality import rows_wanted
-from pymc_scientist.progress import Advance
 from pymc_scientist.simulation.dispatch import Dispatcher
 from pymc_scientist.simulation.ledger import Ledger, Request
 from pymc_scientist.simulation.seeds import WATCHED_RUNS, WatchedRun, check_randomness
 from pymc_scientist.simulation.worker import Block, Report, Simulator
-from pymc_scientist.validation import require_memory
 
 _FAILURES_KEPT = 10_000
 _HOPELESS = 10_000  # runs without one success, after which a call gives up

@@ -10,8 +10,9 @@ from typing import Any
 import filelock
 import numpy as np
 
+from pymc_scientist.base.progress import progress_bar
+from pymc_scientist.base.validation import number_between, whole_number
 from pymc_scientist.errors import StoreError
-from pymc_scientist.progress import progress_bar
 from pymc_scientist.simulation.backends import choose_backend
 from pymc_scientist.simulation.dispatch import Dispatcher
 from pymc_scientist.simulation.engine import Engine
@@ -19,7 +20,6 @@ from pymc_scientist.simulation.identity import Identity, refuse, verify_simulato
 from pymc_scientist.simulation.ledger import Ledger, StoredLedger
 from pymc_scientist.simulation.store import DATABASE, Store
 from pymc_scientist.simulation.worker import Job, Simulator
-from pymc_scientist.validation import number_between, whole_number
 
 WHERE = ("cores", "executor", "timeout", "failures")
 

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_scientist.base.layout import Layout, as_floats
 from pymc_scientist.errors import StoreError
-from pymc_scientist.layout import Layout, as_floats
 from pymc_scientist.simulation.seeds import block_seed
 
 FORMAT_VERSION = 1

@@ -10,8 +10,8 @@ from typing import Protocol
 import cloudpickle
 import numpy as np
 
+from pymc_scientist.base.layout import Layout
 from pymc_scientist.errors import UnsupportedModel
-from pymc_scientist.layout import Layout
 from pymc_scientist.simulation import seeds
 
 

@@ -1,4 +1,4 @@
-"""What a method returns, and how that becomes ArviZ data."""
+"""A method's draws as an ArviZ data tree."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,9 +9,8 @@ import numpy as np
 import xarray as xr
 from arviz_base import dict_to_dataset
 
-from pymc_scientist.archive import stored
+from pymc_scientist.base.archive import stored
 from pymc_scientist.errors import warn
-from pymc_scientist.misspecification import check_data
 from pymc_scientist.numerics.typicality import Typicality
 from pymc_scientist.numerics.weights import (
     effective_size,
@@ -21,6 +20,7 @@ from pymc_scientist.numerics.weights import (
 )
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.problem.structure import Structure
+from pymc_scientist.results.misspecification import check_data
 from pymc_scientist.simulation.engine import Engine
 
 _FEW = 50  # an effective sample size below which a result draws a warning
@@ -182,7 +182,7 @@ def data_groups(structure: Structure, data: Mapping[str, np.ndarray]) -> dict[st
     }
 
 
-@stored
+@stored("spending")
 @dataclass
 class Spending:
     """The simulations behind a result: their counts, failures, and a yardstick for the data."""

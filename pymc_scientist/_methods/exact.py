@@ -8,10 +8,10 @@ solution as its mean and the inverse of R as a root of its covariance.
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from pymc_scientist.base.validation import require_memory
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
-from pymc_scientist.results import Draws
-from pymc_scientist.validation import require_memory
+from pymc_scientist.results.datatree import Draws
 
 
 @register("exact", needs="likelihood", evidence=True)

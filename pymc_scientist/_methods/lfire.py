@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from pymc_scientist.base.validation import one_of, require_memory, whole_number
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.likelihood import check_sampler
 from pymc_scientist.estimators.readings import RatioReading
@@ -24,9 +25,8 @@ from pymc_scientist.numerics.success import SuccessModel
 from pymc_scientist.numerics.weights import normalise
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
-from pymc_scientist.rejection import Metric, adjusted, propose
+from pymc_scientist.samplers.rejection import Metric, adjusted, propose
 from pymc_scientist.simulation.engine import Runs
-from pymc_scientist.validation import one_of, require_memory, whole_number
 
 _FEWEST_RUNS = 10  # that succeed at a point, for a classifier
 _MOST_SUMMARIES = 16  # beyond which they are reduced

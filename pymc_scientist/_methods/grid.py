@@ -6,14 +6,14 @@ laid along the axes of that pilot's covariance, and its lines then gather where 
 
 import numpy as np
 
+from pymc_scientist.base.validation import require_memory, whole_number
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.numerics.mixture import covariance_root
 from pymc_scientist.numerics.quadrature import integrate
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
-from pymc_scientist.results import Draws
-from pymc_scientist.sampling import posterior_target, run_tempering
-from pymc_scientist.validation import require_memory, whole_number
+from pymc_scientist.results.datatree import Draws
+from pymc_scientist.samplers.posterior import posterior_target, run_tempering
 
 _POINTS = {1: 4000, 2: 400, 3: 90}
 _LARGEST_ERROR = 0.05

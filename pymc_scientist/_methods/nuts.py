@@ -8,9 +8,9 @@ import xarray as xr
 from pymc.step_methods import STEP_METHODS
 from pymc.step_methods.hmc.base_hmc import BaseHMC
 
+from pymc_scientist.base.validation import check_keywords
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
-from pymc_scientist.validation import check_keywords
 
 _STEP_NAMES = [step.name for step in STEP_METHODS]  # pm.sample takes a dict for each
 

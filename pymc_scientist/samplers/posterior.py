@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from pymc_scientist.base.validation import require_memory
 from pymc_scientist.errors import warn
 from pymc_scientist.numerics.mixture import GaussianMixture
 from pymc_scientist.numerics.moves import Target
 from pymc_scientist.numerics.tempering import Tempered, temper
 from pymc_scientist.numerics.weights import effective_size, normalise
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.results import Draws
-from pymc_scientist.validation import require_memory
+from pymc_scientist.results.datatree import Draws
 
 LogLikelihood = Callable[[np.ndarray], np.ndarray]  # (n, parameters) to (n,)
 

@@ -8,16 +8,16 @@ proportion to its effective sample size.
 
 import numpy as np
 
+from pymc_scientist.base.validation import require_memory, whole_number
 from pymc_scientist.numerics.mixture import GaussianMixture
 from pymc_scientist.numerics.ridge import Ridge, with_products
 from pymc_scientist.numerics.scaling import squash
 from pymc_scientist.numerics.weights import effective_size, normalise
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
-from pymc_scientist.rejection import Distance, Metric, adjusted, check_distance, propose
-from pymc_scientist.results import Draws
+from pymc_scientist.results.datatree import Draws
+from pymc_scientist.samplers.rejection import Distance, Metric, adjusted, check_distance, propose
 from pymc_scientist.simulation.engine import Runs
-from pymc_scientist.validation import require_memory, whole_number
 
 
 @register("smc_abc", needs="simulator")

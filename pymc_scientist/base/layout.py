@@ -29,7 +29,13 @@ class Slot:
 class Layout:
     """Variables in a fixed order, each flattened in C order into adjacent columns."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        dims: Mapping[str, Sequence[str | None]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.dims, self.coords = dict(dims or {}), dict(coords or {})
         self.slots = tuple(slots)
         self.names = [slot.name for slot in slots]
         self.columns: dict[str, slice] = {}

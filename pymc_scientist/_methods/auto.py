@@ -18,7 +18,7 @@ from pymc_scientist.numerics.stacking import information
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.problem.trials import independent_trials
 from pymc_scientist.registry import find_method, register
-from pymc_scientist.results import Draws
+from pymc_scientist.results.datatree import Draws
 
 _FEWEST_FOR_A_CONTEST = 75
 _MOST_FOR_A_PROCESS = 200

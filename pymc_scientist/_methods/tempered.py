@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pymc_scientist.base.validation import whole_number
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
-from pymc_scientist.results import Draws
-from pymc_scientist.sampling import default_particles, tempered_draws
-from pymc_scientist.validation import whole_number
+from pymc_scientist.results.datatree import Draws
+from pymc_scientist.samplers.posterior import default_particles, tempered_draws
 
 
 @register("tempered", needs="likelihood", evidence=True)

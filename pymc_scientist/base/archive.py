@@ -8,7 +8,7 @@ import json
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -21,10 +21,14 @@ FORMAT_VERSION = 1
 _CLASSES: dict[str, type] = {}
 
 
-def stored[T: type](cls: T) -> T:
+def stored[T: type](tag: str) -> Callable[[T], T]:
     """Allow a dataclass in archives. Fields with ``compare=False`` are left out."""
-    _CLASSES[cls.__name__] = cls
-    return cls
+
+    def add(cls: T) -> T:
+        _CLASSES[cls.__name__] = cls
+        return cls
+
+    return add
 
 
 @contextmanager

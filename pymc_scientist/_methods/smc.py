@@ -7,10 +7,10 @@ import pymc as pm
 import xarray as xr
 from scipy.special import logsumexp
 
+from pymc_scientist.base.validation import check_keywords
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
-from pymc_scientist.validation import check_keywords
 
 
 @register("smc", needs="likelihood", evidence=True)

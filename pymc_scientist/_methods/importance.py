@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from pymc_scientist.base.validation import whole_number
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
-from pymc_scientist.results import Draws
-from pymc_scientist.sampling import importance_draws
-from pymc_scientist.validation import whole_number
+from pymc_scientist.results.datatree import Draws
+from pymc_scientist.samplers.posterior import importance_draws
 
 
 @register("importance", needs="likelihood", evidence=True)

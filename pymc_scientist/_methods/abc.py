@@ -5,12 +5,18 @@ Runs are made in slices and only the nearest are held, so memory does not grow w
 
 import numpy as np
 
+from pymc_scientist.base.validation import number_between, require_memory
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
-from pymc_scientist.rejection import Distance, Metric, adjusted, check_distance, default_accepted
-from pymc_scientist.results import Draws
+from pymc_scientist.results.datatree import Draws
+from pymc_scientist.samplers.rejection import (
+    Distance,
+    Metric,
+    adjusted,
+    check_distance,
+    default_accepted,
+)
 from pymc_scientist.simulation.engine import Runs
-from pymc_scientist.validation import number_between, require_memory
 
 _RUNS_IN_SLICE = 100_000
 _VALUES_IN_SLICE = 2**23

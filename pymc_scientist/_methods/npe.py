@@ -12,8 +12,8 @@ import numpy as np
 from pymc_scientist.estimators.posterior import NeuralPosterior, PosteriorModel
 from pymc_scientist.estimators.rounds import Region, draw_roughly, next_round, round_totals
 from pymc_scientist.numerics.density import Recipe
+from pymc_scientist.problem.fingerprint import array_digest
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.problem.simulator import array_digest
 from pymc_scientist.registry import register
 from pymc_scientist.simulation.engine import Runs
 

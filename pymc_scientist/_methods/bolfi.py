@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pymc_scientist.base.validation import number_between, one_of, whole_number
 from pymc_scientist.errors import warn
 from pymc_scientist.estimators.likelihood import check_sampler
 from pymc_scientist.estimators.readings import (
@@ -28,9 +29,8 @@ from pymc_scientist.numerics.reduction import is_long
 from pymc_scientist.numerics.success import SuccessModel
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
-from pymc_scientist.rejection import Distance, Metric, check_distance
+from pymc_scientist.samplers.rejection import Distance, Metric, check_distance
 from pymc_scientist.simulation.engine import Runs
-from pymc_scientist.validation import number_between, one_of, whole_number
 
 MOST_SIMULATIONS = 20_000
 _SPECK = 0.03  # of the prior's mass

@@ -1,0 +1,1 @@
+"""What a method returns, and how that becomes ArviZ data."""

@@ -1,0 +1,1 @@
+"""Drawing from a posterior: by tempering a likelihood, or by accepting simulations."""
