@@ -1,7 +1,7 @@
 """What a posterior predicts at any settings."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,39 +10,66 @@ import pymc as pm
 import xarray as xr
 
 from pymc_scientist.base.layout import Layout
-from pymc_scientist.base.validation import Seed, resolve_seed, whole_number
+from pymc_scientist.base.validation import Seed, check_keywords, one_of, resolve_seed, whole_number
 from pymc_scientist.forward import run_forward
+from pymc_scientist.problem.axis_labels import by_name
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.experiment import Design, Experiment
 from pymc_scientist.results.datatree import named_dataset
-from pymc_scientist.simulation.setup import EngineOptions
+from pymc_scientist.simulation.setup import WHERE, EngineOptions
 
 
 @dataclass
 class Belief:
-    """A model's experiment, and draws (n, parameters) of the parameters that it needs."""
+    """A model's experiment, and draws (n, parameters) of the parameters that it needs.
+
+    ``interest`` holds the same draws (n, k) of the variables of interest, if some are named.
+    """
 
     experiment: Experiment
     theta: np.ndarray
+    interest: np.ndarray | None = None
 
     @classmethod
-    def of(cls, model: pm.Model, result: xr.DataTree) -> "Belief":
-        """From any result. Latent variables that it lacks are simulated."""
-        posterior = result["posterior"].to_dataset().transpose("chain", "draw", ...)
+    def of(
+        cls,
+        model: pm.Model,
+        result: xr.DataTree,
+        designs: Sequence[Design] = (),
+        *,
+        redraw: Collection[str] = (),
+        var_names: Sequence[str] | None = None,
+    ) -> "Belief":
+        """From any result, for experiments at ``designs``, which draw some variables anew."""
+        posterior = result["posterior"].to_dataset()
         if "dataset" in posterior.dims and "dataset" not in model.coords:
             raise ValueError(
                 "The result is for many data sets; select one with `.isel(dataset=k)`."
             )
-        names = [rv.name for rv in model.free_RVs if rv.name in posterior]
-        if not names:
-            raise ValueError("The result holds none of the model's free variables.")
-        compiled = compile_model(model, names, simulate_latents=True)
-        return cls(compiled.experiment, compiled.structure.layout.as_matrix(posterior))
+        for name in redraw:
+            one_of("free variable", name, [rv.name for rv in model.free_RVs])
+        experiment = compile_model(model, None, simulate_latents=True).experiment
+        experiment = experiment.holding(experiment.lasting(designs, redraw))
+        needed = [*experiment.parameter_layout.names, *(var_names or ())]
+        if missing := [name for name in needed if name not in posterior]:
+            raise ValueError(
+                f"The result has no draws of {missing}, and their prior is not their posterior. "
+                "Sample again with them in `var_names`. If a variable is new in each experiment, "
+                "name it in the `redraw` of `predict`."
+            )
+        theta = _draws(model, posterior, experiment.parameter_layout.names)
+        if theta.shape[1] != experiment.parameter_layout.size:
+            raise ValueError(f"The result's draws of {needed} do not have the model's shapes.")
+        if var_names is None or set(experiment.parameter_layout.names) <= set(var_names):
+            return cls(experiment, theta)
+        return cls(experiment, theta, _draws(model, posterior, var_names))
 
     def thinned(self, count: int, rng: np.random.Generator) -> "Belief":
         """At most ``count`` draws, evenly spaced and then shuffled."""
         rows = np.linspace(0, len(self.theta) - 1, min(count, len(self.theta))).astype(int)
-        return Belief(self.experiment, self.theta[rng.permutation(rows)])
+        rows = rng.permutation(rows)
+        interest = None if self.interest is None else self.interest[rows]
+        return Belief(self.experiment, self.theta[rows], interest)
 
     def simulate(
         self,
@@ -63,6 +90,23 @@ class Belief:
         return outcomes.reshape(repeats, len(self.theta), -1)
 
 
+def _draws(model: pm.Model, posterior: xr.Dataset, names: Sequence[str]) -> np.ndarray:
+    """Some variables side by side, shape (draws, columns), each in the model's order."""
+    count = posterior.sizes["chain"] * posterior.sizes["draw"]
+    columns = [np.empty((count, 0))]
+    for name in names:
+        values = posterior[name]
+        dims = [dim for dim in model.named_vars_to_dims.get(name, ()) if dim in values.dims]
+        for dim in dims:
+            labels = model.coords[dim]
+            if dim in values.indexes and set(values.indexes[dim]) == set(labels or ()):
+                is_in_order = list(values.indexes[dim]) == list(labels)
+                values = values if is_in_order else values.sel({dim: list(labels)})
+        order = dims if len(dims) == values.ndim - 2 else []
+        columns.append(values.transpose("chain", "draw", *order, ...).to_numpy().reshape(count, -1))
+    return np.hstack(columns)
+
+
 def predict(
     result: xr.DataTree,
     data: Mapping[str, Any] | None = None,
@@ -70,6 +114,7 @@ def predict(
     model: pm.Model | None = None,
     draws: int | None = None,
     repeats: int | None = None,
+    redraw: Sequence[str] = (),
     random_seed: Seed = None,
     progressbar: bool = True,
     **where: Any,
@@ -84,10 +129,13 @@ def predict(
     result : ArviZ data
         From any method.
     data : mapping, optional
-        New values of ``pm.Data``; by default the model's own.
+        New values of ``pm.Data``; by default the model's own. A latent variable whose
+        distribution they change is drawn anew, given the posterior of the other variables.
     model : pm.Model, optional
     draws, repeats : int, optional
         Posterior draws, and runs of each: by default 4000 and 32, or 500 and 4 for a black box.
+    redraw : sequence of str, optional
+        More free variables to draw anew, as for new units. The result must hold all the rest.
     random_seed, progressbar
         As for `sample`.
     **where
@@ -99,14 +147,18 @@ def predict(
         Groups ``mean``, ``variance`` (of a new observation), ``noise_free_variance`` (of its
         expected value), ``predictions`` (draws), and the settings in ``constant_data``.
     """
-    rng, design = np.random.default_rng(resolve_seed(random_seed)), data if data is not None else {}
-    belief = Belief.of(pm.modelcontext(model), result)
+    check_keywords("predict", where, predict, extra=WHERE)
+    rng, model = np.random.default_rng(resolve_seed(random_seed)), pm.modelcontext(model)
+    design = {} if data is None else by_name(data, "`data`")
+    settings = compile_model(model, None, simulate_latents=True).structure.settings
+    new = {
+        k: v for k, v in design.items() if settings.changed({k: v}) or settings.relabelled({k: v})
+    }
+    belief = Belief.of(model, result, [new], redraw=[redraw] if isinstance(redraw, str) else redraw)
     experiment = belief.experiment
     usual = (500, 4) if experiment.has_black_box else (4000, 32)
-    draws, repeats = (
-        whole_number("draws", draws or usual[0], 2),
-        whole_number("repeats", repeats or usual[1], 2),
-    )
+    draws = whole_number("draws", usual[0] if draws is None else draws, 2)
+    repeats = whole_number("repeats", usual[1] if repeats is None else repeats, 2)
     belief = belief.thinned(draws, rng)
     outcomes = belief.simulate(
         design, repeats, resolve_seed(rng), EngineOptions(**where), progressbar
@@ -120,12 +172,10 @@ def predict(
     layout = Layout.from_description(
         [[s.name, s.shape, "float64"] for s in experiment.layout(design).slots]
     )
-    settings = experiment.settings
-    values = settings.under(design)
-    stale, structure = settings.changed_dims(values), experiment.structure
+    values, structure = settings.under(design), experiment.structure
+    coords = _coords(experiment, design)
 
     def group(arrays: Mapping[str, np.ndarray], *leading: str) -> xr.Dataset:
-        coords = {dim: labels for dim, labels in structure.coords.items() if dim not in stale}
         return named_dataset(structure, arrays, leading, coords)
 
     read = {name: values[settings.data[name]] for name in structure.constant_data}
@@ -140,3 +190,22 @@ def predict(
     )
     tree.attrs["simulations"] = outcomes.shape[0] * outcomes.shape[1]
     return tree
+
+
+def _coords(experiment: Experiment, design: Design) -> dict[str, Any]:
+    """The model's labels that still hold at a design, and the design's own."""
+    structure, settings = experiment.structure, experiment.settings
+    values = settings.under(design)
+    shapes = {slot.name: slot.shape for slot in experiment.layout(design).slots}
+    shapes |= {name: values[settings.data[name]].shape for name in design}
+    stale = {dim for name in settings.changed(design) for dim in settings.dims[name][:1]}
+    stale -= {dim for rv in experiment.parameters for dim in structure.dims.get(rv.name, ())}
+    for name, shape in shapes.items():
+        for dim, length in zip(structure.dims.get(name, ()), shape, strict=False):
+            if dim in structure.coords and len(structure.coords[dim]) != length:
+                stale.add(dim)
+    kept = {dim: labels for dim, labels in structure.coords.items() if dim not in stale}
+    given = settings.aligned(design)[1]
+    return kept | {
+        dim: labels.to_numpy() for dim, labels in given.items() if dim in settings.coords
+    }

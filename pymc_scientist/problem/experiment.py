@@ -1,20 +1,19 @@
 """A model's outcomes at any setting of its ``pm.Data``, compiled once for all settings."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
-from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph import Constant, Variable, graph_replace, vectorize_graph
-from pytensor.graph.traversal import ancestors, truncated_graph_inputs
-from pytensor.tensor.random.op import RandomVariable
+from pytensor.graph.traversal import ancestors, toposort, truncated_graph_inputs, walk
+from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_scientist.base.layout import Layout, Slot
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.densities import log_density_graph
 from pymc_scientist.problem.linking import LazyFunction
+from pymc_scientist.problem.resizing import following_the_data
 from pymc_scientist.problem.simulator import ModelSimulator
 from pymc_scientist.problem.structure import Structure, has_density
 
@@ -23,46 +22,112 @@ _VALUES_AT_ONCE = 2**16
 
 
 class Experiment:
-    """The observed variables as outcomes of a design, given the parameters of ``structure``."""
+    """The observed variables as outcomes of a design, given some of the free variables.
 
-    def __init__(self, structure: Structure) -> None:
+    Those ``parameters`` are by default the structure's own. The others are drawn for each run.
+    """
+
+    def __init__(self, structure: Structure, parameters: Sequence[Variable] | None = None) -> None:
         self.structure, self.settings = structure, structure.settings
-        self.outcomes = [self._following_the_settings(rv) for rv in structure.observed]
-        self._function = BatchedFunction(
-            structure.parameters, self.outcomes, self.settings.variables
-        )
-        self.has_black_box = self._function.has_black_box
-        hidden = set(structure.free).intersection(ancestors(self.outcomes)) - set(
-            structure.parameters
-        )
+        self.parameters = list(structure.parameters if parameters is None else parameters)
+        self.parameter_layout = structure.layout_of(self.parameters)
+        above = set(ancestors(structure.observed, blockers=self.parameters))
+        hidden = above.intersection(structure.free).difference(self.parameters)
         self.has_likelihood = not hidden and all(map(has_density, structure.observed))
-        self._shapes = self._of_settings(
-            [rv.shape for rv in (*self.outcomes, *structure.parameters)]
+        self._variants: dict[frozenset[str], Experiment] = {}
+
+    def _following(self, given: Sequence[Variable]) -> dict[Variable, Variable]:
+        random = [*self.structure.free, *self.structure.observed]
+        in_order = [v for node in toposort(random) for v in node.outputs if v in random]
+        return following_the_data([v for v in in_order if v not in given], given)
+
+    @cached_property
+    def outcomes(self) -> list[Variable]:
+        copies = self._following(self.parameters)
+        return [copies[rv] for rv in self.structure.observed]
+
+    @cached_property
+    def _function(self) -> BatchedFunction:
+        return BatchedFunction(self.parameters, self.outcomes, self.settings.variables)
+
+    @property
+    def has_black_box(self) -> bool:
+        return self._function.has_black_box
+
+    def _shapes_of(self, variables: Sequence[Variable]) -> LazyFunction:
+        inputs = {variable: variable.type() for variable in self.settings.variables}
+        shapes = graph_replace([variable.shape for variable in variables], inputs, strict=False)
+        return LazyFunction(list(inputs.values()), shapes)
+
+    @cached_property
+    def _shapes(self) -> LazyFunction:
+        return self._shapes_of([*self.outcomes, *self.parameters])
+
+    @cached_property
+    def _free_shapes(self) -> LazyFunction:
+        copies = self._following([])
+        return self._shapes_of(
+            [copies[v] for v in (*self.structure.free, *self.structure.observed)]
         )
 
-    def _of_settings(self, outputs: list[Variable]) -> LazyFunction:
-        inputs = {variable: variable.type() for variable in self.settings.variables}
-        return LazyFunction(list(inputs.values()), graph_replace(outputs, inputs, strict=False))
+    def holding(self, names: Collection[str]) -> "Experiment":
+        """The experiment whose parameters are these free variables."""
+        if (key := frozenset(names)) not in self._variants:
+            held = [rv for rv in self.structure.free if rv.name in key]
+            is_same = held == self.parameters
+            self._variants[key] = self if is_same else Experiment(self.structure, held)
+        return self._variants[key]
 
-    def _following_the_settings(self, rv: Variable) -> Variable:
-        """PyMC pins a variable to its data's shape; free it if its parameters imply that."""
-        op = rv.owner.op
-        others = [other for other in self.structure.observed if other is not rv]
-        if (
-            not isinstance(op, RandomVariable)
-            or rv in ancestors(others)
-            or not op.dist_params(rv.owner)
-        ):
-            return rv
-        ndim = op.batch_ndim(rv.owner)
-        shapes = [parameter.shape[:ndim] for parameter in op.dist_params(rv.owner)]
-        now = np.array(LazyFunction([], shapes)())
-        size = self.structure.data[rv.name].shape[:ndim]
-        if not ndim or np.any(now.max(0) != size) or np.any((now != 1) & (now != size)):
-            return rv
-        free = change_dist_size(rv, pt.specify_shape(pt.max(pt.stack(shapes), axis=0), ndim))
-        free.name = rv.name
-        return free
+    def lasting(self, designs: Sequence[Design], redraw: Collection[str] = ()) -> list[str]:
+        """The parameters that new experiments share with the old ones.
+
+        A variable is drawn anew if its distribution reads the design, an outcome or another
+        such variable, or if it has an entry for each row of the design.
+        """
+        names = {name for design in designs for name in design}
+        renewed = {self.settings.data[name] for name in names} | set(self.structure.observed)
+        renewed |= {rv for rv in self.structure.free if rv.name in redraw}
+        renewed |= self._one_for_each_row(designs, names)
+        return [rv.name for rv in self.parameters if renewed.isdisjoint(_values_read(rv))]
+
+    def _one_for_each_row(self, designs: Sequence[Design], names: set[str]) -> set[Variable]:
+        """Found by adding a row. A named dimension keeps its units unless a design changes them."""
+        settings, free = self.settings, self.structure.free
+        longer = dict(settings.present)
+        for name in names:
+            if (variable := settings.data[name]).ndim:
+                longer[variable] = np.concatenate([longer[variable], longer[variable][:1]])
+        for design in designs:
+            values, relabelled = settings.under(design), self._new_units(design)
+            for dim in {dim for name in design for dim in settings.dims[name][:1]}:
+                length = settings.lengths.get(dim)
+                if length is not None and (
+                    dim in relabelled or values[length] != settings.present[length]
+                ):
+                    longer[length] = np.asarray(settings.present[length] + 1, length.dtype)
+        moved = {v for v in longer if longer[v] is not settings.present[v]}
+        if moved.isdisjoint(ancestors(free)):
+            return set()
+        before, after = (self._free_shapes(*v.values()) for v in (settings.present, longer))
+        grows = [not np.array_equal(*pair) for pair in zip(before, after, strict=True)]
+        if not any(grows[len(free) :]):  # the first axis of the design is not that of the outcome
+            return set()
+        return {rv for rv, has_grown in zip(free, grows, strict=False) if has_grown}
+
+    def _new_units(self, design: Design) -> set[str]:
+        """The dimensions that a design labels anew; refused if it mixes in units already fitted."""
+        settings, relabelled = self.settings, self.settings.relabelled(design)
+        for dim in relabelled:
+            along = {name for name, dims in self.structure.dims.items() if dim in dims}
+            kept = along & (self.structure.constant_data.keys() - design.keys())
+            if set(settings.aligned(design)[1][dim]) & set(settings.coords[dim]):
+                kept |= along & {rv.name for rv in self.structure.free}
+            if kept:
+                raise ValueError(
+                    f"The design's labels along {dim!r} are not the model's, which {sorted(kept)} "
+                    "keep. Give a value for each of the model's labels."
+                )
+        return relabelled
 
     def _values(self, design: Design) -> list[np.ndarray]:
         return list(self.settings.under(design).values())
@@ -71,12 +136,12 @@ class Experiment:
         """The shapes of the outcomes of a design."""
         shapes = [tuple(shape.tolist()) for shape in self._shapes(*self._values(design))]
         for slot, shape in zip(
-            self.structure.layout.slots, shapes[len(self.outcomes) :], strict=True
+            self.parameter_layout.slots, shapes[len(self.outcomes) :], strict=True
         ):
             if shape != slot.shape:
                 raise ValueError(
-                    f"The shape of the parameter {slot.name!r} changes with the design. Leave it "
-                    "out with `var_names`, so that it is simulated."
+                    f"This design changes the shape of the parameter {slot.name!r}, from "
+                    f"{slot.shape} to {shape}, so its posterior does not apply."
                 )
         return Layout(
             [Slot(rv.name, s, rv.dtype) for rv, s in zip(self.outcomes, shapes, strict=False)]
@@ -85,14 +150,13 @@ class Experiment:
     def simulator(self, design: Design) -> ModelSimulator:
         """Maps parameters to outcomes at that design."""
         return ModelSimulator(
-            self._function, self.structure.layout, self.layout(design), self._values(design)
+            self._function, self.parameter_layout, self.layout(design), self._values(design)
         )
 
     @cached_property
     def _likelihood(self) -> tuple[BatchedFunction, LazyFunction, LazyFunction]:
         """What depends on the parameters alone; then the rest, row by row and for all pairs."""
-        structure = self.structure
-        total, values = log_density_graph([*structure.parameters, *self.outcomes], self.outcomes)
+        total, values = log_density_graph([*self.parameters, *self.outcomes], self.outcomes)
         data = [values[rv] for rv in self.outcomes]
         parts = [
             v
@@ -100,7 +164,7 @@ class Experiment:
             if v not in data and not isinstance(v, Constant)
         ]
         first = BatchedFunction(
-            [values[rv] for rv in structure.parameters], parts, self.settings.variables
+            [values[rv] for rv in self.parameters], parts, self.settings.variables
         )
 
         def rest(of_parts: tuple[int | None, ...], of_data: tuple[int | None, ...]) -> LazyFunction:
@@ -119,7 +183,7 @@ class Experiment:
         """For parameters (m, ...) and outcomes (n, ...): all pairs (n, m), or row by row (n,)."""
         first, by_row, by_pair = self._likelihood
         computed = first(
-            len(theta), *self.structure.layout.unpack(theta).values(), *self._values(design)
+            len(theta), *self.parameter_layout.unpack(theta).values(), *self._values(design)
         )
         layout, lead = self.layout(design), () if paired else (None,)
         parts = [
@@ -136,3 +200,12 @@ class Experiment:
             )
             logs = np.broadcast_to(logs, (len(outcomes), len(theta)))
         return np.where(np.isnan(logs), -np.inf, logs)
+
+
+def _values_read(variable: Variable) -> set[Variable]:
+    """A variable and those above it, except any of which it reads only the shape."""
+
+    def inputs(v: Variable) -> list[Variable]:
+        return [] if v.owner is None or isinstance(v.owner.op, Shape | Shape_i) else v.owner.inputs
+
+    return set(walk([variable], inputs))

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
-from pymc.distributions.shape_utils import change_dist_size
 from pymc.pytensorf import extract_obs_data
 from pytensor.graph import Variable
-from pytensor.graph.basic import clone_get_equiv
+from pytensor.graph.traversal import ancestors
 
 from pymc_scientist.base.validation import one_of
+from pymc_scientist.problem.axis_labels import align, by_name
+from pymc_scientist.problem.resizing import following_the_data, resized, substitute
 
 
 class Settings:
@@ -19,16 +21,24 @@ class Settings:
     def __init__(self, model: pm.Model) -> None:
         self.data = {variable.name: variable for variable in model.data_vars}
         self.dims = {name: model.named_vars_to_dims.get(name, ()) for name in self.data}
+        self.coords = dict(model.coords)
         self.lengths = {k: v for k, v in model.dim_lengths.items() if hasattr(v, "get_value")}
-        self._values = {v: v.get_value() for v in (*self.data.values(), *self.lengths.values())}
-        self.variables = list(self._values)
+        self.present = {v: v.get_value() for v in (*self.data.values(), *self.lengths.values())}
+        self.variables = list(self.present)
+
+    def aligned(self, design: Any) -> tuple[dict[str, np.ndarray], dict[str, pd.Index]]:
+        """A design as arrays in the model's order, and the labels that it came with."""
+        design = by_name(design, "A design")
+        for name in design:
+            one_of("pm.Data", name, self.data)
+        return align(design, self.dims, self.coords)
 
     def under(self, design: Mapping[str, Any]) -> dict[Variable, np.ndarray]:
         """The value of each of ``variables``, where a design sets some of the data."""
-        values = dict(self._values)
-        for name in design:
-            variable = self.data[one_of("pm.Data", name, self.data)]
-            given = np.array(design[name], float, ndmin=min(variable.ndim, 1))
+        values = dict(self.present)
+        for name, given in self.aligned(design)[0].items():
+            variable = self.data[name]
+            given = np.array(given, ndmin=min(variable.ndim, 1))
             if given.ndim != variable.ndim or not np.isfinite(given).all():
                 raise ValueError(f"{name!r} must be finite and have {variable.ndim} dimensions.")
             if np.dtype(variable.dtype).kind != "f" and np.any(given % 1):
@@ -39,26 +49,44 @@ class Settings:
                     values[self.lengths[dim]] = np.asarray(length, self.lengths[dim].dtype)
         return values
 
-    def changed_dims(self, values: Mapping[Variable, np.ndarray]) -> set[str]:
-        """The dimensions whose labels no longer hold."""
-        moved = [n for n, v in self.data.items() if not np.array_equal(values[v], self._values[v])]
-        return {self.dims[name][0] for name in moved if self.dims[name]} | {
-            dim for dim, v in self.lengths.items() if values[v] != self._values[v]
+    def changed(self, design: Mapping[str, Any]) -> list[str]:
+        """The names to which a design gives other values than the model holds."""
+        values = self.under(design)
+        return [k for k, v in self.data.items() if not np.array_equal(values[v], self.present[v])]
+
+    def relabelled(self, design: Mapping[str, Any]) -> set[str]:
+        """The dimensions along which a design's labels name other units than the model's."""
+        return {
+            dim
+            for dim, labels in self.aligned(design)[1].items()
+            if self.coords.get(dim) is not None and list(labels) != list(self.coords[dim])
         }
 
 
 def rebuild(model: pm.Model, design: Mapping[str, Any], observed: Mapping[str, Any]) -> pm.Model:
     """The model with some ``pm.Data`` and observed values replaced, by ones of any length."""
     settings = Settings(model)
-    values, copies = settings.under(design), {}
-    resized = {
+    values, data = settings.under(design), {}
+    for rv in model.observed_RVs:
+        old = extract_obs_data(model.rvs_to_values[rv])
+        data[rv.name] = observed.get(rv.name, old)
+        for source in settings.present.keys() & ancestors([model.rvs_to_values[rv]]):
+            if rv.name in observed and np.array_equal(settings.present[source], old):
+                values[source] = np.asarray(data[rv.name], source.dtype)  # observed=pm.Data(...)
+    lengths = {
         dim: length
-        for name, data in observed.items()
-        for dim, length in zip(model.named_vars_to_dims.get(name, ()), np.shape(data), strict=False)
+        for name in observed
+        for dim, length in zip(
+            model.named_vars_to_dims.get(name, ()), np.shape(data[name]), strict=False
+        )
     }
+    flexible = following_the_data(
+        [variable for variable in model.named_vars.values() if variable not in values], values
+    )
+    copies: dict[Variable, Variable] = {}
     with pm.Model(model=None) as new:
         for dim, variable in model.dim_lengths.items():
-            length = resized.get(dim) or int(
+            length = lengths.get(dim) or int(
                 values[variable] if variable in values else variable.eval()
             )
             labels = model.coords[dim]
@@ -71,15 +99,10 @@ def rebuild(model: pm.Model, design: Mapping[str, Any], observed: Mapping[str, A
             if variable in values:
                 copies[variable] = pm.Data(name, values[variable], dims=dims)
                 continue
-            copy = clone_get_equiv(list(copies), [variable], False, False, dict(copies))[variable]
+            copy = substitute(flexible[variable], copies)
             if variable in model.observed_RVs:
-                data = (
-                    observed[name]
-                    if name in observed
-                    else extract_obs_data(model.rvs_to_values[variable])
-                )
-                size = np.shape(data)[: np.ndim(data) - copy.owner.op.ndim_supp]
-                copy = new.register_rv(change_dist_size(copy, size), name, observed=data, dims=dims)
+                copy = resized(copy, np.shape(data[name]), set(copies.values()))
+                copy = new.register_rv(copy, name, observed=data[name], dims=dims)
             elif variable in model.free_RVs:
                 copy = new.register_rv(
                     copy,
@@ -91,5 +114,5 @@ def rebuild(model: pm.Model, design: Mapping[str, Any], observed: Mapping[str, A
             else:
                 add = pm.Potential if variable in model.potentials else pm.Deterministic
                 copy = add(name, copy, dims=dims)
-            copies[variable] = copy
+            copies[flexible[variable]] = copy
     return new

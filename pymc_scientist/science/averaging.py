@@ -11,9 +11,10 @@ from scipy.special import softmax
 from pymc_scientist.base.validation import Seed, resolve_seed
 from pymc_scientist.diagnostics.prediction import predict
 from pymc_scientist.errors import UnsupportedModel
+from pymc_scientist.problem.rebuilding import Settings
 from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
-from pymc_scientist.simulation.setup import EngineOptions
+from pymc_scientist.simulation.setup import WHERE
 
 
 def beliefs_of(
@@ -24,14 +25,16 @@ def beliefs_of(
     rng: np.random.Generator,
     progressbar: bool,
     options: Mapping[str, Any],
+    var_names: Mapping[str, list[str] | None] | None = None,
 ) -> tuple[dict[str, xr.DataTree], np.ndarray]:
     """A result for each hypothesis and their probabilities, as given or else fitted now."""
     pool.require_same_data(hypotheses)
+    pool.check_options(options, pool.for_each(method, hypotheses, "method"))
     needs_evidence = probabilities is None and len(hypotheses) > 1
     weights = np.exp(pool.log_prior_probabilities(probabilities, hypotheses))
     lacking = "Without evidence, give `probabilities`, say from `pms.compare` by 'classifier'."
     if results is None:
-        fits = pool.Fits(hypotheses, method, rng, progressbar, options)
+        fits = pool.Fits(hypotheses, method, rng, progressbar, options, var_names)
         if needs_evidence and not all(fit.method.evidence for fit in fits.fits.values()):
             raise UnsupportedModel(lacking)
         results = fits.run()
@@ -75,14 +78,23 @@ def predict_average(
         ``hypothesis_variance`` and ``hypothesis_noise_free_variance``.
     """
     rng = np.random.default_rng(resolve_seed(random_seed))
+    if "var_names" in options:
+        raise TypeError("A prediction needs the whole posterior, so takes no `var_names`.")
+    pool.require_same_data(hypotheses)
+    designs = {
+        name: pool.own_settings({} if data is None else data, model, hypotheses)
+        for name, model in hypotheses.items()
+    }
+    for name, model in hypotheses.items():
+        Settings(model).under(designs[name])
     results, weights = beliefs_of(
         hypotheses, method, results, probabilities, rng, progressbar, options
     )
-    where = vars(EngineOptions.where(options))
+    where = {name: options[name] for name in WHERE if name in options}
     parts = [
         predict(
             results[name],
-            pool.own_settings(data or {}, model, hypotheses),
+            designs[name],
             model=model,
             random_seed=rng,
             progressbar=progressbar,

@@ -8,7 +8,6 @@ import pandas as pd
 from scipy.special import softmax
 
 from pymc_scientist.base.validation import Seed, check_keywords, resolve_seed, whole_number
-from pymc_scientist.diagnostics.prediction import Belief
 from pymc_scientist.errors import MisspecificationWarning, UnsupportedModel, warn
 from pymc_scientist.numerics.model_choice import log_class_densities
 from pymc_scientist.problem.problem import Problem
@@ -108,9 +107,7 @@ def _by_evidence(
     results, rows = fits.run(), {}
     for name, result in results.items():
         attrs = result["posterior"].attrs
-        check = pool.predictive_check(
-            Belief.of(hypotheses[name], result), rng, EngineOptions.where(options)
-        )
+        check = pool.predictive_check(hypotheses[name], result, rng, EngineOptions.where(options))
         rows[name] = evidence_row(
             attrs["log_evidence"], attrs.get("log_evidence_se", np.nan), check, basis
         )

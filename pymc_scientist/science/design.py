@@ -45,6 +45,7 @@ def rank_designs(
     designs: Sequence[Design],
     *,
     target: str = "joint",
+    var_names: Sequence[str] | None = None,
     method: Methods = "tempered",
     results: Mapping[str, xr.DataTree] | None = None,
     probabilities: Any = None,
@@ -67,6 +68,9 @@ def rank_designs(
         The expected information gain about both, the parameters or the hypotheses; the variance
         between the hypotheses' mean predictions; or the expected fall in the variance of the
         noise-free prediction ``at`` other settings.
+    var_names : sequence of str, optional
+        The parameters of interest, or Deterministics of them; by default all. The others are
+        integrated out under the joint posterior.
     method, **options
         How to fit the hypotheses, unless ``results`` has a result for each.
     probabilities : mapping of names to float, optional
@@ -93,22 +97,31 @@ def rank_designs(
     particles = whole_number("particles", particles, 100)
     recipe = Recipe(likelihood, "autoregressive", steps=1000).check()
     pool.require_same_data(hypotheses)
-    if not (designs := list(designs)) or not all(hasattr(design, "keys") for design in designs):
+    designs = designs.to_dict("records") if isinstance(designs, pd.DataFrame) else list(designs)
+    if not designs or not all(hasattr(design, "keys") for design in designs):
         raise ValueError("`designs` must be a list of mappings from pm.Data names to values.")
     settings = {
-        name: [pool.own_settings(design, model, hypotheses) for design in (*designs, at or {})]
+        name: [
+            pool.own_settings(design, model, hypotheses)
+            for design in (*designs, {} if at is None else at)
+        ]
         for name, model in hypotheses.items()
     }
+    interest = pool.own_variables(var_names, hypotheses)
     for name, model in hypotheses.items():
         for design in settings[name]:
             Settings(model).under(design)
+    fitted = {k: pool.variables_to_fit(m, settings[k], interest[k]) for k, m in hypotheses.items()}
     rng, where = np.random.default_rng(resolve_seed(random_seed)), EngineOptions.where(options)
     results, weights = beliefs_of(
-        hypotheses, method, results, probabilities, rng, progressbar, options
+        hypotheses, method, results, probabilities, rng, progressbar, options, fitted
     )
     names = [name for name, weight in zip(hypotheses, weights, strict=True) if weight > _NEGLIGIBLE]
     weights = weights[weights > _NEGLIGIBLE]
-    beliefs = [Belief.of(hypotheses[name], results[name]).thinned(particles, rng) for name in names]
+    beliefs = [
+        Belief.of(hypotheses[k], results[k], settings[k], var_names=interest[k]) for k in names
+    ]
+    beliefs = [belief.thinned(particles, rng) for belief in beliefs]
     # Every design gets the same noise, which makes their differences precise.
     seeds, rows = [resolve_seed(rng) for _ in names], []
 
@@ -116,7 +129,9 @@ def rank_designs(
         runs = []
         for name, belief, seed in zip(names, beliefs, seeds, strict=True):
             design, experiment = settings[name][position], belief.experiment
-            cheap = not experiment.has_black_box and (at or experiment.layout(design).size == 1)
+            cheap = not experiment.has_black_box and (
+                at is not None or experiment.layout(design).size == 1
+            )
             runs.append(
                 belief.simulate(design, repeats if cheap else max(1, repeats // 16), seed, where)
             )
@@ -164,16 +179,14 @@ def _marginals(outcomes: list[Outcomes], values: Sequence[np.ndarray | None]) ->
 
 def _gain_terms(outcomes: list[Outcomes], weights: np.ndarray, target: str) -> list[np.ndarray]:
     if target == "parameters":
-        return [own.log_own() - own.marginal(own.values)[:, 0] for own in outcomes]
+        return [own.parameter_gains() for own in outcomes]
     terms = []
-    for k, (own, logs) in enumerate(
-        zip(outcomes, _marginals(outcomes, [None] * len(outcomes)), strict=True)
-    ):
+    for own, logs in zip(outcomes, _marginals(outcomes, [None] * len(outcomes)), strict=True):
         # The fall in entropy has the same mean as the log ratio, and much less noise.
         after = softmax(logs[..., 0] + np.log(weights)[:, None], axis=0)
         terms.append(entr(weights).sum() - entr(after).sum(0))
         if target == "joint":
-            terms[-1] += own.log_own() - logs[k, :, 0]
+            terms[-1] += own.parameter_gains()
     return terms
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pymc as pm
 
 from pymc_scientist.base.archive import stored
-from pymc_scientist.base.layout import as_floats
+from pymc_scientist.problem.axis_labels import ROWS, align, by_name
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.rebuilding import rebuild
 
@@ -40,17 +40,45 @@ def _joined(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
     return {name: np.concatenate([part[name] for part in parts]) for name in (parts or [{}])[0]}
 
 
-def as_arrays(values: Mapping[str, Any], what: str) -> dict[str, np.ndarray]:
-    """Finite float arrays with at least one axis."""
-    arrays = {}
-    for name in values:
-        array = np.array(as_floats(values[name]), ndmin=1)
+def as_record(
+    design: Any,
+    observation: Any,
+    observed: Sequence[str],
+    models: Sequence[pm.Model],
+    columns: Mapping[str, list[Any]],
+) -> tuple[Record, dict[str, list[Any]]]:
+    """An experiment as finite arrays, and the labels of columns that no model labels.
+
+    Labelled values are put in the order of the ``models``, or else of the earlier ``columns``.
+    """
+    design = by_name(design, "A design")
+    has_names = isinstance(observation, Mapping) or (
+        hasattr(observation, "keys") and set(observation.keys()) == set(observed)
+    )
+    if not has_names and len(observed) != 1:
+        raise ValueError("Give the observation as a mapping from observed variables to values.")
+    observation = (
+        by_name(observation, "An observation") if has_names else {observed[0]: observation}
+    )
+    if both := design.keys() & observation.keys():
+        raise ValueError(f"The names {sorted(both)} are in both the design and the observation.")
+    dims = {k: v for model in models for k, v in model.named_vars_to_dims.items()}
+    coords = {k: v for model in models for k, v in model.coords.items() if v is not None}
+    values = design | observation
+    # A design's rows and its outcomes are the same units, even if only one of them names them.
+    rows = {dims[name][0] for name in values if dims.get(name)}
+    if len(rows) == 1:
+        dims = dict.fromkeys(values, tuple(rows)) | dims
+    arrays, labels = align(values, dims, {**columns, **coords})
+    for name, array in arrays.items():
         if not array.size or not np.isfinite(array).all():
-            raise ValueError(
-                f"The {what}'s {name!r} must hold finite numbers, not {values[name]!r}."
-            )
-        arrays[name] = np.asarray(array)
-    return arrays
+            raise ValueError(f"{name!r} must hold finite numbers, not {values[name]!r}.")
+    parts = ({k: np.array(arrays[k], ndmin=1) for k in part} for part in (design, observation))
+    return Record(*parts), {
+        dim: index.tolist()
+        for dim, index in labels.items()
+        if dim not in {ROWS, *rows, *coords} and index.inferred_type in ("string", "floating")
+    }
 
 
 type Hypothesis = pm.Model | Callable[[History], pm.Model]

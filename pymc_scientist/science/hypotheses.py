@@ -1,6 +1,6 @@
 """What the functions on a pool of hypotheses share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,13 @@ from pymc_scientist.base.validation import one_of, resolve_seed, whole_number
 from pymc_scientist.diagnostics.prediction import Belief
 from pymc_scientist.inference import Fit
 from pymc_scientist.numerics.typicality import Typicality
+from pymc_scientist.problem.axis_labels import by_name
 from pymc_scientist.problem.compiled import compile_model
+from pymc_scientist.problem.experiment import Design
 from pymc_scientist.problem.structure import can_draw
 from pymc_scientist.registry import find_method
 from pymc_scientist.results.misspecification import culprits
-from pymc_scientist.simulation.setup import EngineOptions
+from pymc_scientist.simulation.setup import WHERE, EngineOptions
 
 Hypotheses = Mapping[str, pm.Model]
 Methods = str | Mapping[str, str]
@@ -25,6 +27,8 @@ _PREDICTIVE_RUNS = 400
 
 def for_each(value: Any, names: Mapping[str, Any], what: str) -> dict[str, Any]:
     """One value for each hypothesis, from one for all or a mapping by name."""
+    if isinstance(value, xr.DataArray):
+        value = value.to_series()
     if not hasattr(value, "keys"):
         return dict.fromkeys(names, value)
     for name in value.keys():  # noqa: SIM118  (a Series iterates over its values)
@@ -36,7 +40,7 @@ def for_each(value: Any, names: Mapping[str, Any], what: str) -> dict[str, Any]:
 
 def log_prior_probabilities(prior: Any, hypotheses: Mapping[str, Any]) -> np.ndarray:
     """Normalised log probabilities from weights by name, or in order; equal by default."""
-    if hasattr(prior, "keys") or prior is None:
+    if hasattr(prior, "keys") or isinstance(prior, xr.DataArray) or prior is None:
         prior = list(for_each(1 if prior is None else prior, hypotheses, "prior").values())
     weights = np.asarray(prior, float)
     if (
@@ -85,6 +89,14 @@ def options_for(
     }
 
 
+def check_options(options: Mapping[str, Any], methods: Mapping[str, str]) -> None:
+    """Refuse an option that no method has, whether or not a fit will be needed."""
+    for method in set(methods.values()):
+        own = options_for(method, options, methods)
+        find_method(method).check_options({k: v for k, v in own.items() if k not in WHERE})
+    EngineOptions.where(options)
+
+
 class Fits:
     """A fit of each hypothesis, all checked before any is run."""
 
@@ -95,10 +107,13 @@ class Fits:
         rng: np.random.Generator,
         progressbar: bool,
         options: Mapping[str, Any],
+        var_names: Mapping[str, list[str] | None] | None = None,
     ) -> None:
         methods, self.fits, self._shapes = for_each(method, hypotheses, "method"), {}, {}
         for k, (name, model) in enumerate(hypotheses.items()):
             own = store_apart(options_for(methods[name], options, methods), f"hypothesis_{k}")
+            if var_names is not None and var_names[name] is not None:
+                own["var_names"] = var_names[name]
             shape = own.pop("draws", 1000), own.pop("chains", 4)
             self._shapes[name] = whole_number("draws", shape[0]), whole_number("chains", shape[1])
             self.fits[name] = Fit(methods[name], model, resolve_seed(rng), progressbar, own)
@@ -115,10 +130,15 @@ def store_apart(options: Mapping[str, Any], folder: str) -> dict[str, Any]:
 
 
 def predictive_check(
-    belief: Belief, rng: np.random.Generator, options: EngineOptions
+    model: pm.Model, result: xr.DataTree, rng: np.random.Generator, options: EngineOptions
 ) -> tuple[float, str]:
-    """A p-value of the data among the posterior's own predictions; and what misses, if it fails."""
-    structure, belief = belief.experiment.structure, belief.thinned(_PREDICTIVE_RUNS, rng)
+    """A p-value of the data among the posterior's own predictions; and what misses, if it fails.
+
+    Variables that the result lacks are drawn anew, which can only make the test more lenient.
+    """
+    lacking = [rv.name for rv in model.free_RVs if rv.name not in result["posterior"]]
+    belief = Belief.of(model, result, redraw=lacking).thinned(_PREDICTIVE_RUNS, rng)
+    structure = belief.experiment.structure
     if not all(map(can_draw, structure.observed)):
         return np.nan, ""
     repeats = 1 if belief.experiment.has_black_box else 5
@@ -134,10 +154,33 @@ def judge(runs: np.ndarray, observed: np.ndarray, labels: list[str]) -> tuple[fl
     return verdict.p_value[0], culprits(verdict.misses[0], labels) if verdict.flagged[0] else ""
 
 
+def variables_to_fit(
+    model: pm.Model, designs: Sequence[Design], of_interest: Sequence[str] | None
+) -> list[str] | None:
+    """The ``var_names`` of a fit that is to predict at ``designs``; None for the usual ones."""
+    experiment = compile_model(model, None, simulate_latents=True).experiment
+    lasting = experiment.lasting(designs)
+    if len(lasting) == len(experiment.parameters):
+        return None
+    return list(dict.fromkeys([*lasting, *(of_interest or ())])) or None
+
+
 def own_settings(
     design: Mapping[str, Any], model: pm.Model, hypotheses: Hypotheses
 ) -> dict[str, Any]:
     """The part of a design that one hypothesis reads. Each name must be read by some hypothesis."""
     known = {variable.name for other in hypotheses.values() for variable in other.data_vars}
     own = {variable.name for variable in model.data_vars}
+    design = by_name(design, "A design")
     return {name: design[name] for name in design if one_of("pm.Data", name, known) in own}
+
+
+def own_variables(var_names: Any, hypotheses: Hypotheses) -> dict[str, list[str] | None]:
+    """The variables of interest that each hypothesis has. Each must belong to some hypothesis."""
+    if var_names is None:
+        return dict.fromkeys(hypotheses)
+    own = {k: [v.name for v in m.unobserved_RVs] for k, m in hypotheses.items()}
+    wanted = [var_names] if isinstance(var_names, str) else list(var_names)
+    for name in wanted or [None]:
+        one_of("variable", name, {name for names in own.values() for name in names})
+    return {k: [name for name in wanted if name in names] for k, names in own.items()}

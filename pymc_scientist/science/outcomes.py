@@ -32,9 +32,13 @@ class Outcomes:
         runs: np.ndarray,
         recipe: Recipe,
         rng: np.random.Generator,
+        of_interest: bool = False,
     ) -> None:
+        self._focused = None
+        if belief.interest is not None and not of_interest:
+            self._focused = partial(Outcomes, belief, design, runs, recipe, rng, True)
         self.theta, self.shape, self.values = (
-            belief.theta,
+            belief.interest if of_interest else belief.theta,
             runs.shape[:2],
             runs.reshape(-1, runs.shape[2]),
         )
@@ -44,7 +48,7 @@ class Outcomes:
         if ok.sum() < 50:
             raise UnsupportedModel(f"Nearly all runs of the design {dict(design)} failed.")
         self._scaler = Scaler.fit(self.theta)
-        if not belief.experiment.has_likelihood:
+        if of_interest or not belief.experiment.has_likelihood:
             self._density = self._learn(theta[ok], self.values[ok], recipe, rng)
             self._success = SuccessModel.fit(self._scaler(theta), ok, rng)
         self._failure_rate = 1 - ok.mean()
@@ -84,6 +88,14 @@ class Outcomes:
         theta = np.tile(self.theta, (repeats, 1))
         logs[ok] = success[ok] + self._density(theta[ok], self.values[ok], paired=True)
         return logs
+
+    def parameter_gains(self) -> np.ndarray:
+        """What each run tells of the variables of interest, in nats, shape (n,)."""
+        if self._focused is None:
+            return self.log_own() - self.marginal(self.values)[:, 0]
+        if not self._focused.args[0].interest.size:
+            return np.zeros(len(self.values))
+        return self._focused().parameter_gains()
 
     def likelihoods(self, outcomes: np.ndarray) -> np.ndarray:
         """The log likelihood of successful outcomes (n, outputs) under each draw, (n, draws)."""

@@ -10,7 +10,14 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pymc_scientist.base.validation import Seed, number_between, one_of, resolve_seed, whole_number
+from pymc_scientist.base.validation import (
+    Seed,
+    check_keywords,
+    number_between,
+    one_of,
+    resolve_seed,
+    whole_number,
+)
 from pymc_scientist.diagnostics.draws import posterior_table
 from pymc_scientist.errors import warn
 from pymc_scientist.problem.compiled import compile_model
@@ -20,10 +27,10 @@ from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.averaging import predict_average
 from pymc_scientist.science.comparison import evidence_table
 from pymc_scientist.science.design import COLUMNS, rank_designs
-from pymc_scientist.science.history import History, Hypothesis, Record, as_arrays
+from pymc_scientist.science.history import History, Hypothesis, Record, as_record
 from pymc_scientist.science.study_file import Proposal, StudyFile, StudyState
 from pymc_scientist.science.updating import Tracker, stream
-from pymc_scientist.simulation.setup import EngineOptions
+from pymc_scientist.simulation.setup import WHERE
 
 Proposer = Callable[[History, pd.DataFrame, str], Mapping[str, Hypothesis] | None]
 World = Callable[[Design, np.random.Generator], Any]
@@ -92,6 +99,7 @@ class Study:
         state = self._state
         method = state.methods.get(name, state.default_method)
         options = pool.options_for(method, self._options, state.methods)
+        options.pop("var_names", None)  # they are the aim of designs; a fit keeps every variable
         find_method(method).check_options(
             {k: v for k, v in options.items() if k not in ("draws", "chains")}
         )
@@ -154,18 +162,13 @@ class Study:
         templates = [
             t.hypothesis for t in self._trackers.values() if isinstance(t.hypothesis, pm.Model)
         ]
-        if not isinstance(observation, Mapping):
-            names = list(self.history.observed) or [
-                rv.name for t in templates[:1] for rv in t.observed_RVs
-            ]
-            if len(names) != 1:
-                raise ValueError(
-                    "Give the observation as a mapping from observed variables to values."
-                )
-            observation = {names[0]: observation}
-        record = Record(as_arrays(design, "design"), as_arrays(observation, "observation"))
+        names = list(self.history.observed) or [
+            rv.name for t in templates[:1] for rv in t.observed_RVs
+        ]
+        record, columns = as_record(design, observation, names, templates, self._state.columns)
         self._check(record, templates)
         self._state.records.append(record)
+        self._state.columns |= columns
         try:
             self._save()
         except Exception:  # so that telling it again does not count it twice
@@ -284,7 +287,7 @@ class Study:
         return "\n".join(lines)
 
     def _as_believed(self, purpose: str) -> dict[str, Any]:
-        where = vars(EngineOptions.where(self._options))
+        where = {name: self._options[name] for name in WHERE if name in self._options}
         return where | {
             "results": self.results,
             "probabilities": self.beliefs["probability"],
@@ -296,12 +299,15 @@ class Study:
         self, designs: Sequence[Design], target: str = "joint", **options: Any
     ) -> pd.DataFrame:
         """`rank_designs` under the current beliefs."""
+        check_keywords("rank", options, rank_designs, extra=WHERE)
+        aim = {"var_names": self._options.get("var_names")}
         return rank_designs(
-            self.models, designs, target=target, **self._as_believed("rank") | options
+            self.models, designs, target=target, **aim | self._as_believed("rank") | options
         )
 
     def ask(self, designs: Sequence[Design], target: str = "joint", **options: Any) -> Design:
         """The best of ``designs``, by `rank`. With no observation yet, a random one."""
+        check_keywords("ask", options, rank_designs, extra=WHERE)
         if not self.history and one_of("target", target, COLUMNS):
             return self._at_random(designs)
         return designs[self.rank(designs, target, **options).index[0]]
@@ -339,6 +345,7 @@ class Study:
             As for `rank_designs`; "random" picks designs at random.
         """
         one_of("target", target, [*COLUMNS, "random"])
+        check_keywords("run", options, rank_designs, extra=WHERE)
         if probability is not None:
             number_between("probability", probability, 0, 1)
         for count in range(len(self.history), whole_number("budget", budget)):

@@ -37,6 +37,7 @@ class StudyState:
     scores: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
     probabilities: dict[str, dict[str, float]] = field(default_factory=dict)  # by record count
     proposals: list[Proposal] = field(default_factory=list)
+    columns: dict[str, list[Any]] = field(default_factory=dict)  # labels that no model gives
 
 
 class StudyFile:
@@ -46,15 +47,26 @@ class StudyFile:
         self.path, self._records = Path(path).absolute(), 0
 
     def read(self) -> StudyState:
-        if not isinstance(state := read_archive(self.path), StudyState):
-            raise ValueError(f"{self.path} does not hold a study.")
+        state = self._on_disk()
         self._records = len(state.records)
+        return state
+
+    def _on_disk(self) -> StudyState:
+        if self.path.is_dir():
+            raise ValueError(f"{self.path} is a folder, such as a store, and not a study's file.")
+        state = read_archive(self.path)
+        if not isinstance(state, StudyState):
+            raise ValueError(
+                f"{self.path} does not hold a study. `pms.load` opens estimators and priors."
+            )
+        if not all(isinstance(record, Record) for record in state.records):
+            raise ValueError(f"{self.path} is damaged: its records cannot be read.")
         return state
 
     def write(self, state: StudyState) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{self.path}.lock", timeout=60):
-            if self.path.exists() and len(read_archive(self.path).records) != self._records:
+            if self.path.exists() and len(self._on_disk().records) != self._records:
                 raise RuntimeError(f"Another study has added to {self.path}. Load it again.")
             write_archive(self.path, state)
         self._records = len(state.records)

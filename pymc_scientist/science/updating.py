@@ -66,7 +66,7 @@ class Tracker:
         self.row = evidence_row(
             attrs["log_evidence"] if gives_evidence else total,
             attrs.get("log_evidence_se", np.nan) if gives_evidence else np.sqrt(variance),
-            pool.predictive_check(Belief.of(model, result), rng, EngineOptions.where(self.options)),
+            pool.predictive_check(model, result, rng, EngineOptions.where(self.options)),
             "the data" if gives_evidence else "simulated predictions of the data",
         )
 
@@ -90,7 +90,10 @@ class Tracker:
     def _score(self, before: History, record: Record) -> tuple[float, float]:
         rng = stream(self.seed, self.name, len(before), "score")
         if before:
-            belief = Belief.of(*self._fit(before)).thinned(_PREDICTIVE_RUNS, rng)
+            model, result = self._fit(before)
+            read = {v.name for v in model.data_vars}
+            designs = [{k: v for k, v in record.design.items() if k in read}]
+            belief = Belief.of(model, result, designs).thinned(_PREDICTIVE_RUNS, rng)
         else:
             compiled = compile_model(model_of(self.hypothesis, History([record])), None, True)
             belief = Belief(compiled.experiment, compiled.prior.sample(_PREDICTIVE_RUNS, rng))
