@@ -59,10 +59,11 @@ class CompiledModel:
         """Simulates every variable that is not a parameter, Deterministics included."""
         structure = self.structure
         structure.require_forward_model()
-        rest = [v for v in structure.unobserved if v not in structure.parameters]
-        rest += structure.observed
+        # The prior draws these given the data; here they must follow the simulated data.
+        given = [rv.type() if rv in structure.below_data else rv for rv in structure.parameters]
+        rest = [*(v for v in structure.unobserved if v not in given), *structure.observed]
         return ModelSimulator(
-            BatchedFunction(structure.parameters, rest), structure.layout, structure.layout_of(rest)
+            BatchedFunction(given, rest), structure.layout, structure.layout_of(rest)
         )
 
     @cached_property

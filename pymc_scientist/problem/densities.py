@@ -3,14 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import pytensor.tensor as pt
-from pymc.logprob.basic import conditional_logp
-from pymc.logprob.utils import local_check_parameter_to_ninf_switch
-from pytensor.graph import Variable, graph_replace, rewrite_graph
-from pytensor.graph.rewriting.basic import in2out
+import pymc as pm
+from pytensor.graph import Variable
 
 from pymc_scientist.problem.batching import BatchedFunction
+from pymc_scientist.problem.gaps import working_priors
 from pymc_scientist.problem.structure import Structure
+from pymc_scientist.problem.variables import log_density_graph
+
+__all__ = ["LogDensity", "log_density_graph"]
 
 # Intermediate arrays of about this many numbers stay in the processor's cache.
 _VALUES_AT_ONCE = 2**18
@@ -27,6 +28,13 @@ class LogDensity:
     ) -> None:
         known = [*structure.parameters, *structure.observed]
         total, values = log_density_graph(known, variables, potentials)
+        for gaps, prior in working_priors(structure.parameters, structure.data).items():
+            # What the prior gains the likelihood loses, so that their product is the model's.
+            term = pm.logp(prior, values[gaps]).sum()
+            if gaps in variables:
+                total += term
+            if gaps.owner.outputs[0] in variables:
+                total -= term
         self._function = BatchedFunction(
             [values[rv] for rv in structure.parameters],
             [total],
@@ -46,18 +54,3 @@ class LogDensity:
             values = self._layout.unpack(theta[rows]).values()
             result[rows] = self._function(len(rows), *values, *data.values())[0]
         return np.where(np.isfinite(result), result, -np.inf)
-
-
-def log_density_graph(
-    known: Sequence[Variable], variables: Sequence[Variable], potentials: Sequence[Variable] = ()
-) -> tuple[Variable, dict[Variable, Variable]]:
-    """The summed log density, in terms of a placeholder for each of the ``known`` variables."""
-    values = {rv: rv.type() for rv in known}
-    # A twin of a variable stays random when the variable itself is replaced by its value.
-    twins = [rv.owner.clone().outputs[rv.index] for rv in variables]
-    terms = graph_replace([*twins, *potentials], values, strict=False)
-    for k, value in enumerate(map(values.get, variables)):
-        terms[k] = conditional_logp({terms[k]: value}, warn_rvs=False)[value]
-    total = sum((term.sum() for term in terms), pt.zeros(()))
-    checks = in2out(local_check_parameter_to_ninf_switch)
-    return rewrite_graph(total, include=(), custom_rewrite=checks, clone=False), values

@@ -1,7 +1,7 @@
 """Turning graphs into callables.
 
 A batched graph spends its time inside NumPy, so the Python linker runs it nearly as fast as
-numba and saves seconds of compiling. Only loops (``scan``) are worth numba.
+numba and saves seconds of compiling. Only loops, over steps or over rows, are worth numba.
 """
 
 import threading

@@ -10,8 +10,11 @@ from pymc_scientist.base.validation import require_memory
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.densities import LogDensity
-from pymc_scientist.problem.structure import Structure, has_density, require_draws
+from pymc_scientist.problem.gaps import working_priors
+from pymc_scientist.problem.graphs import copy_graph
+from pymc_scientist.problem.structure import Structure
 from pymc_scientist.problem.transforms import UnconstrainedSpace, is_constraining
+from pymc_scientist.problem.variables import has_point_mass, require_draws
 
 _LEAST_MASS = 1e-3  # of the forward draws, that must meet the model's constraints
 
@@ -42,8 +45,14 @@ class Prior:
                     "Add it to `var_names`, or use 'nuts'."
                 )
         require_draws(structure.parameters)
-        self._draw = BatchedFunction([], structure.parameters, fixed=structure.observed)
-        self.has_density = all(map(has_density, structure.parameters))
+        drawn = structure.parameters
+        if replaced := working_priors(drawn, structure.data):
+            drawn = copy_graph(drawn, given=replaced | {rv: rv for rv in structure.observed})
+        self._draw = BatchedFunction([], drawn, fixed=structure.observed)
+        named = [*structure.free, *structure.observed]
+        self.has_density = not any(
+            structure.lacks_density(rv) or has_point_mass(rv, named) for rv in structure.parameters
+        )
 
     @cached_property
     def space(self) -> UnconstrainedSpace:
@@ -91,8 +100,11 @@ class Prior:
 
     def require_density(self) -> None:
         """Refuse a prior that can only be drawn from."""
-        for rv in () if self.has_density else self._structure.parameters:
-            if not has_density(rv):
+        if self.has_density:
+            return
+        self._structure.require_no_point_mass()
+        for rv in self._structure.parameters:
+            if self._structure.lacks_density(rv):
                 raise UnsupportedModel(
                     f"The prior of {rv.name!r} has no density. Give it a `logp`, or use 'abc'."
                 )

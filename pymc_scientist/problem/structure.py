@@ -8,8 +8,6 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants
-from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
-from pymc.distributions.simulator import SimulatorRV
 from pymc.pytensorf import extract_obs_data
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile import SharedVariable
@@ -20,8 +18,23 @@ from pymc_scientist.base.layout import Layout, Slot
 from pymc_scientist.base.validation import one_of
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.problem.batching import BatchedFunction
+from pymc_scientist.problem.gaps import split_variables
+from pymc_scientist.problem.graphs import variables_read
 from pymc_scientist.problem.linking import LazyFunction
+from pymc_scientist.problem.loops import require_explicit_inputs
+from pymc_scientist.problem.named_dims import tensor_model
 from pymc_scientist.problem.rebuilding import Settings
+from pymc_scientist.problem.reuse import data_read_by
+from pymc_scientist.problem.variables import (
+    can_draw,
+    has_density,
+    has_point_mass,
+    log_density_graph,
+    require_draws,
+    unnamed_draws,
+)
+
+__all__ = ["Structure", "can_draw", "has_density", "require_draws", "shared_inputs"]
 
 LIKELIHOOD_FREE = "Use a likelihood-free method, such as 'npe', 'bolfi' or 'smc_abc'."
 
@@ -42,12 +55,16 @@ class Structure:
     def __init__(
         self, model: pm.Model, var_names: Sequence[str] | None, simulate_latents: bool
     ) -> None:
+        model = tensor_model(model)
+        require_explicit_inputs(model)
         self.free, self.observed = list(model.free_RVs), list(model.observed_RVs)
         self.potentials = list(model.potentials)
         self.transforms = {rv: model.rvs_to_transforms[rv] for rv in self.free}
         self.coords, self.dims = coords_and_dims_for_inferencedata(model)
         self.constant_data, self.settings = find_constants(model), Settings(model)
         self.data = {rv.name: _observed_values(model, rv) for rv in self.observed}
+        self._observations = {rv: model.rvs_to_values[rv] for rv in self.observed}
+        self._gaps = [split.joined for split in split_variables(model)]
         self.unobserved = [*self.free, *model.deterministics]
         by_name = {variable.name: variable for variable in self.unobserved}
         chosen = [by_name[one_of("variable", name, by_name)] for name in var_names or ()]
@@ -60,6 +77,12 @@ class Structure:
             hidden = {rv for rv in self.free if self._is_simulated_state(rv)}
             self.parameters = [rv for rv in self.free if hidden.isdisjoint(self.free_above([rv]))]
         self.reported = chosen or [v for v in self.unobserved if self._follows_from_parameters(v)]
+        for variable in chosen:
+            if not self._follows_from_parameters(variable):
+                raise UnsupportedModel(
+                    f"{variable.name!r} depends on noise that is simulated and not inferred, so "
+                    "it has no posterior here. Leave it out of `var_names`, or name that noise."
+                )
 
     def free_above(self, variables: Iterable[Variable]) -> list[Variable]:
         """The free variables among ``variables`` and their ancestors, in the model's order."""
@@ -70,7 +93,30 @@ class Structure:
         return not has_density(rv) and len(self.free_above([rv])) > 1
 
     def _follows_from_parameters(self, variable: Variable) -> bool:
+        """Whether a variable's posterior follows from theirs, with any noise of its own."""
+        named = [*self.free, *self.observed]
+        noise = unnamed_draws([variable], named)
+        if noise and noise & unnamed_draws([v for rv in named for v in rv.owner.inputs], named):
+            return False
         return set(self.free_above([variable])) <= set(self.parameters)
+
+    @cached_property
+    def below_data(self) -> list[Variable]:
+        """The parameters whose prior depends on an observed variable."""
+        observed = set(self.observed)
+        above = variables_read(self.parameters) & observed
+        return [rv for rv in self.parameters if above and above & variables_read([rv])]
+
+    @cached_property
+    def _built_in_data(self) -> list[str]:
+        """The observed variables whose values are part of the prior, or serve as covariates."""
+        in_prior = variables_read(self.parameters, self.observed)
+        return [
+            rv.name
+            for rv, values in self._observations.items()
+            if rv in in_prior
+            or any(data_read_by(v, values, self.parameters) for v in self.observed)
+        ]
 
     def layout_of(self, variables: Sequence[Variable]) -> Layout:
         """The layout of some variables, found without drawing them."""
@@ -109,6 +155,13 @@ class Structure:
             raise ValueError("The observed data hold NaN, inf or masked values.")
         if np.any(matrix[:, layout.is_integer] % 1):
             raise ValueError("The model's data are integers, and the observed data are not.")
+        for name in self._built_in_data:
+            if np.any(matrix[:, layout.columns[name]] != self.data[name].ravel()):
+                raise UnsupportedModel(
+                    f"The data of {name!r} also enter a prior or serve as a covariate, so what "
+                    "was set up for them does not hold for other data. Fit a model that observes "
+                    "the new data, or leave the parameters below them out of `var_names`."
+                )
         return matrix
 
     def function(self, outputs: Sequence[Variable]) -> BatchedFunction:
@@ -120,53 +173,83 @@ class Structure:
         """The variables that a posterior shows."""
         return self.function(self.reported)
 
+    def lacks_density(self, rv: Variable) -> bool:
+        """Whether a variable has no density given the model's other variables."""
+        if not has_density(rv):
+            return True
+        named = [*self.free, *self.observed]
+        if not unnamed_draws(rv.owner.inputs, named):
+            return False
+        # The components of a mixture leave no draw in its density; noise in a parameter does.
+        try:
+            total, _ = log_density_graph(named, [rv])
+        except (NotImplementedError, RuntimeError):
+            return True
+        return bool(unnamed_draws([total], ()))
+
     def require_likelihood(self) -> None:
         """Refuse a model whose density cannot be evaluated."""
-        for rv in (*self.observed, *self.free):
-            if not has_density(rv):
+        named = [*self.observed, *self.free]
+        for rv in named:
+            if self.lacks_density(rv):
                 raise UnsupportedModel(
-                    f"{rv.name!r} can be simulated but has no likelihood. {LIKELIHOOD_FREE}"
+                    f"{rv.name!r} can be simulated but has no likelihood: it is a black box, or "
+                    f"depends on noise that is not a variable of the model. {LIKELIHOOD_FREE}"
+                )
+        for potential in self.potentials:
+            if unnamed_draws([potential], named):
+                raise UnsupportedModel(
+                    f"The Potential {potential.name!r} depends on noise that is not a variable "
+                    "of the model. Give that noise a name."
+                )
+
+    def require_no_point_mass(self) -> None:
+        """Refuse a prior with a point mass, which a sampler that moves by a density never hits."""
+        for rv in self.parameters:
+            if has_point_mass(rv, [*self.free, *self.observed]):
+                raise UnsupportedModel(
+                    f"The prior of {rv.name!r} has a point mass, and so no density. Use 'abc' or "
+                    "'importance', or write it as a Deterministic of variables that have none."
                 )
 
     def require_forward_model(self) -> None:
         """Refuse a model that forward simulation would misrepresent."""
-        for potential in self.potentials:
+        if self.potentials:
             raise UnsupportedModel(
-                f"Forward simulation cannot see the Potential {potential.name!r}. Write it as a "
-                "distribution, or use a method with a likelihood: 'nuts' or 'tempered'."
+                f"Forward simulation cannot see the Potential {self.potentials[0].name!r}. Write "
+                "it as a distribution, or use a method with a likelihood: 'nuts' or 'tempered'."
             )
         require_draws([*self.free, *self.observed])
-        for rv in self.free:
-            if rv.name.removesuffix("unobserved") + "observed" in self.data:
+        self._require_private_noise()
+        for rv in self.observed:
+            self._require_no_lags(rv)
+        if self._gaps:
+            raise UnsupportedModel(
+                f"The data of {self._gaps[0].name!r} have missing (NaN or "
+                "masked) values. Leave them out of the data and of the simulator's output, "
+                "or use 'nuts' or 'tempered', which impute them."
+            )
+
+    def _require_private_noise(self) -> None:
+        """Parameters are drawn apart from the rest, so cannot share unnamed noise with it."""
+        named = [*self.free, *self.observed]
+        rest = [v for v in (*self.unobserved, *self.observed) if v not in self.parameters]
+        later = unnamed_draws([v for variable in rest for v in variable.owner.inputs], named)
+        for rv in self.parameters:
+            if later & unnamed_draws(rv.owner.inputs, named):
                 raise UnsupportedModel(
-                    f"The data of {rv.name.removesuffix('_unobserved')!r} have missing (NaN or "
-                    "masked) values. Leave them out of the data and of the simulator's output, "
-                    "or use 'nuts' or 'tempered', which impute them."
+                    f"{rv.name!r} shares noise that is not a variable of the model with another "
+                    "variable. Give that noise a name."
                 )
 
-
-def has_density(rv: Variable) -> bool:
-    """Whether PyMC knows a true density; that of ``pm.Simulator`` is only a stand-in."""
-    if isinstance(rv.owner.op, CustomDistRV | CustomSymbolicDistRV):
-        try:
-            pm.logp(rv, rv.type(), warn_rvs=False)
-        except (NotImplementedError, RuntimeError):
-            return False
-    return not isinstance(rv.owner.op, SimulatorRV)
-
-
-def can_draw(rv: Variable) -> bool:
-    """False for a ``pm.CustomDist`` that was given only a density."""
-    random = getattr(rv.owner.op, "_random_fn", None)
-    return not getattr(random, "__qualname__", "").startswith("default_not_implemented")
-
-
-def require_draws(variables: Iterable[Variable]) -> None:
-    """Refuse variables that cannot be drawn from."""
-    for rv in variables:
-        if not can_draw(rv):
+    def _require_no_lags(self, rv: Variable) -> None:
+        others = [other for other in self.observed if other is not rv]
+        sources = data_read_by(rv, self._observations[rv], [*self.parameters, *others])
+        if sources:
             raise UnsupportedModel(
-                f"{rv.name!r} cannot be drawn from. Give it `random`, or use 'nuts'."
+                f"The distribution of {rv.name!r} reads its own data from {sources[0].name!r}, "
+                "which a simulation would hold fixed. Write the dependence with `pm.AR` or a "
+                "`scan`, or use a method with a likelihood: 'nuts' or 'tempered'."
             )
 
 
