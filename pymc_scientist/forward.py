@@ -9,7 +9,7 @@ import xarray as xr
 from pymc_scientist.base.validation import Seed, resolve_seed, whole_number
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.simulator import ModelSimulator
-from pymc_scientist.results.datatree import data_groups, named_dataset
+from pymc_scientist.results.datatree import data_groups, named_dataset, require_free_names
 from pymc_scientist.simulation.setup import EngineOptions, open_engine
 
 
@@ -43,6 +43,7 @@ def simulate(
     options = EngineOptions(cores=cores, executor=executor, timeout=timeout, failures=failures)
     compiled = compile_model(pm.modelcontext(model), None, simulate_latents=True)
     structure, simulator = compiled.structure, compiled.forward_model
+    require_free_names(structure)
     rng = np.random.default_rng(seed)
     theta = compiled.prior.sample(n, rng) if structure.parameters else np.empty((n, 0))
     outputs = run_forward(simulator, theta, options, seed, progressbar)

@@ -14,7 +14,15 @@ from pymc_scientist.base.validation import Seed, require_memory, resolve_seed, w
 from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import ENGINE_OPTIONS, Method, describe_methods, find_method, methods
-from pymc_scientist.results.datatree import Draws, Spending, annotate, to_datatree
+from pymc_scientist.results.datatree import (
+    Draws,
+    Spending,
+    annotate,
+    rehearse_result,
+    require_free_names,
+    to_datatree,
+    with_plain_coords,
+)
 from pymc_scientist.simulation.setup import EngineOptions
 
 
@@ -134,6 +142,7 @@ class Fit:
         )
         if observed is not None:
             self.problem = self.problem.with_data(observed)
+        require_free_names(self.problem.structure)
         self.spending = Spending()
 
     def run(self, **supplied: Any) -> Any:
@@ -149,6 +158,7 @@ class Fit:
             budget = whole_number("simulations", budget)
         if "simulations" in method.defaults:
             options["simulations"] = budget
+        rehearse_result(self.problem)
         with self.problem.simulating(
             self.engine_options,
             seed=self.seed,
@@ -181,7 +191,9 @@ class Fit:
             result = result.answer(problem, draws, chains, self.rng)
         if isinstance(result, Draws):
             result = to_datatree(problem, result, name, draws, chains, self.rng)
-        elif not isinstance(result, xr.DataTree):
+        elif isinstance(result, xr.DataTree):
+            result = with_plain_coords(result)
+        else:
             raise TypeError(f"The method {name!r} must return pms.Draws, not {type(result)}.")
         seconds = time.perf_counter() - self.started
         return annotate(result, problem, name, self.seed, seconds, self.spending)

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import pandas as pd
 
-from pymc_scientist.base.validation import check_keywords, one_of
+from pymc_scientist.base.validation import check_keywords, one_of, true_or_false
 from pymc_scientist.errors import warn
 from pymc_scientist.problem.problem import Needs
 from pymc_scientist.simulation.setup import EngineOptions
@@ -16,6 +16,7 @@ from pymc_scientist.simulation.setup import EngineOptions
 ENTRY_POINT_GROUP = "pymc_scientist.methods"
 ENGINE_OPTIONS = tuple(option.name for option in fields(EngineOptions))
 _SUPPLIED = ("draws", "chains", "rng")
+_SWITCHES = (bool | None, "bool | None")
 _RESERVED = (
     "posterior",
     "prior",
@@ -61,13 +62,16 @@ class Method:
         return {*self.defaults, "var_names", *(simulating if self.needs == "simulator" else ())}
 
     def check_options(self, options: Mapping[str, Any]) -> None:
-        """Refuse an unknown or missing option."""
+        """Refuse an unknown or missing option, and a switch that is not True or False."""
         if not self.passes_options_on:
             known = self.known_options | {"model", "draws", "chains", "random_seed", "progressbar"}
             check_keywords(self.name, options, extra=known)
         for name, default in self.defaults.items():
             if default is inspect.Parameter.empty and name not in options:
                 raise TypeError(f"{self.name!r} needs the option {name!r}.")
+            is_switch = isinstance(default, bool) or self.parameters[name].annotation in _SWITCHES
+            if is_switch and options.get(name, default) is not default:
+                true_or_false(name, options[name])
 
 
 _METHODS: dict[str, Method] = {}

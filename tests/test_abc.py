@@ -1,3 +1,6 @@
+import importlib
+import tracemalloc
+
 import cases
 import numpy as np
 import pymc as pm
@@ -79,3 +82,38 @@ def test_smc_abc_at_the_edge_of_the_prior():
         sigma=np.linspace(0.1, 0.3, 400),
     )
     cases.Case(model, moments).check(fit("smc_abc", model, summary=cases.mean_and_sd), bias=0.1)
+
+
+@pytest.mark.parametrize("highest", [40, 400])
+def test_impossible_counts_are_flagged(highest):
+    def model(counts):
+        with pm.Model() as model:
+            pm.Poisson("y", pm.Uniform("mean", 20, highest), observed=counts)
+        return model
+
+    rng = np.random.default_rng(0)
+    assert not fit("abc", model(rng.poisson(21, 30)), simulations=3000)["misspecification"][
+        "flagged"
+    ]
+    with pytest.warns(pms.MisspecificationWarning, match="too low"):
+        fit("abc", model(rng.poisson(2, 30)), simulations=3000, adjust=False)
+
+
+@pytest.mark.parametrize(
+    ("method", "outputs", "budget"),
+    [("abc", 600, 6000), ("abc", 2, 200_000), ("smc_abc", 200, 3000)],
+)
+def test_memory_estimates_are_true(method, outputs, budget, monkeypatch):
+    asked = []
+    module = importlib.import_module(f"pymc_scientist._methods.{method}")
+    monkeypatch.setattr(module, "require_memory", lambda floats, what: asked.append(8 * floats))
+    with pm.Model() as model:
+        noise = np.random.default_rng(0).normal(size=outputs)
+        pm.Normal("y", pm.Normal("theta"), observed=noise)
+    tracemalloc.start()
+    try:
+        fit(method, model, simulations=budget, **({"rounds": 2} if method == "smc_abc" else {}))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert asked[0] / 3 < peak < asked[0]

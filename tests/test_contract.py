@@ -155,3 +155,41 @@ def test_the_comparison_catches_a_wrong_posterior(wrong):
     result["posterior"]["theta"].values[:] = wrong(result["posterior"]["theta"].values)
     with pytest.raises(AssertionError):
         cases.line().check(result)
+
+
+def as_result(theta):
+    return az.from_dict({"posterior": {"theta": theta.reshape(4, 1000, *theta.shape[1:])}})
+
+
+def test_the_comparison_catches_a_wrong_shape():
+    rng, modes, line = np.random.default_rng(1), cases.two_modes(), cases.line()
+    loosest = BUDGETS["bolfi"][1]
+    modes.check(as_result(rng.choice(modes.reference["theta"], 4000)))
+    for mean, sd in ((0.3, 1.5), modes.moments["theta"]):  # the bare prior, and one Gaussian
+        with pytest.raises(AssertionError, match="shape off"):
+            modes.check(as_result(rng.normal(mean, sd, 4000)), loosest)
+    exact = rng.choice(line.reference["theta"], 4000)
+    line.check(as_result(exact))
+    with pytest.raises(AssertionError, match="correlation off"):
+        line.check(as_result(rng.permuted(exact, axis=0)), loosest)
+
+
+@pytest.mark.parametrize("method", LIKELIHOOD_FREE)
+def test_a_constant_summary_is_refused(method):
+    simulator = cases.Counted()
+    with pytest.raises(pms.UnsupportedModel, match="summary is the same"):
+        fit(method, cases.black_box(simulator).model, summary=lambda y: [len(y), 1.0])
+    assert simulator.calls == 0
+
+
+@pytest.mark.parametrize("method", ["abc", "smc_abc", "npe"])
+def test_a_summary_that_no_run_moves_is_refused(method):
+    with pytest.raises(pms.UnsupportedModel, match="runs have the same summary"):
+        fit(method, cases.black_box().model, summary=lambda y: y > 100, simulations=400)
+
+
+def test_a_switch_is_true_or_false():
+    for method, name in (("abc", "adjust"), ("smc_abc", "adjust"), ("nle", "iid")):
+        for value in ("False", 0):
+            with pytest.raises(TypeError, match=f"`{name}` must be True or False"):
+                fit(method, cases.line().model, **{name: value})

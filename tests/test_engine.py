@@ -14,6 +14,7 @@ from cases import black_box, fit, flat
 from distributed import Client
 
 import pymc_scientist as pms
+from pymc_scientist.base import memory
 from pymc_scientist.simulation import dispatch
 
 pytestmark = pytest.mark.filterwarnings("ignore:The draws of")
@@ -151,3 +152,28 @@ def test_a_request_too_large_for_memory_is_refused():
     with pytest.raises(ValueError, match="GB of memory"):
         fit("smc_abc", black_box(simulator).model, simulations=10**13)
     assert simulator.calls == 0
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "files"),
+    [
+        ("0::/job/step", "job", ("memory.max", "memory.current")),
+        ("4:memory:/job", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes")),
+    ],
+)
+def test_a_containers_memory_limit_counts(membership, folder, files, tmp_path, monkeypatch):
+    (tmp_path / folder).mkdir()
+    (tmp_path / "membership").write_text(membership)
+    for name, value in zip(files, (5000, 3000), strict=True):
+        (tmp_path / folder / name).write_text(f"{value}\n")
+    (tmp_path / folder / "memory.stat").write_text("inactive_file 500\ntotal_inactive_file 500\n")
+    monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(memory, "CONTROL_GROUPS", tmp_path)
+    assert memory.free_memory() == 2500
+
+
+def test_a_slurm_jobs_memory_limit_counts(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "10")
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
+    with pytest.raises(ValueError, match="GB of memory"):
+        fit("abc", cases.line().model)

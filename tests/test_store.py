@@ -2,16 +2,20 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 
 import cases
+import filelock
 import numpy as np
 import pymc as pm
 import pytest
 from cases import Counted, black_box, fit, flat
 
 import pymc_scientist as pms
+from pymc_scientist.base.locking import locked
+from pymc_scientist.edits import accept_edit
 
 pytestmark = pytest.mark.filterwarnings("ignore:The draws of")
 
@@ -21,7 +25,7 @@ def test_other_methods_summaries_and_data_reuse_runs(tmp_path):
     fit("abc", black_box(simulator).model, simulations=2000, store=tmp_path)
     simulator.calls = 0
     case = black_box(simulator, observed=[-1.0])
-    case.moments = {"theta": (-0.8, 0.2**0.5)}
+    case = cases.Case(case.model, {"theta": (-0.8, 0.2**0.5)})
     result = fit("abc", case.model, 1, simulations=2000, summary=np.arcsinh, store=tmp_path)
     case.check(result, bias=0.05)
     assert simulator.calls == result["posterior"].attrs["simulations_replayed"] <= 4
@@ -97,8 +101,55 @@ def test_a_newer_or_damaged_store_is_refused(tmp_path):
     with pytest.raises(pms.StoreError, match="version 99"):
         pms.Store(tmp_path)
     (tmp_path / "runs.sqlite").write_text("not a database" * 100)
-    with pytest.raises(pms.StoreError, match="cannot be read"):
+    with pytest.raises(pms.StoreError, match="damaged"):
         pms.Store(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DROP TABLE rounds",
+        "DELETE FROM about WHERE name = 'outputs'",
+        "DELETE FROM about WHERE name = 'seed'",
+        "UPDATE about SET value = '{' WHERE name = 'probes'",
+        "DELETE FROM runs WHERE id = 7",
+        "UPDATE runs SET result = x'00' WHERE id = 7",
+        "PRAGMA user_version = 0",
+    ],
+)
+def test_damage_is_named(damage, tmp_path):
+    model = cases.line().model
+    fit("abc", model, simulations=20, store=tmp_path)
+    with closing(sqlite3.connect(tmp_path / "runs.sqlite", isolation_level=None)) as database:
+        database.execute(damage)
+    with pytest.raises(pms.StoreError, match=r"is damaged.*backup"):
+        fit("abc", model, simulations=20, store=tmp_path)
+
+
+def test_a_write_waits_for_another_writer(tmp_path):
+    fit("abc", cases.line().model, simulations=20, store=tmp_path)
+    store = pms.Store(tmp_path)
+    other = sqlite3.connect(
+        store.path / "runs.sqlite", isolation_level=None, check_same_thread=False
+    )
+    with closing(other):
+        other.execute("BEGIN IMMEDIATE")
+        (release := threading.Timer(0.2, other.execute, ["COMMIT"])).start()
+        runs = store.add_round(1, "given", "given", np.zeros((2, 2)), np.zeros(2))
+        release.join()
+    assert list(runs) == [20, 21]
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch):
+    class Unsupported(filelock.FileLock):
+        def acquire(self):
+            raise NotImplementedError
+
+    monkeypatch.setattr(filelock, "FileLock", Unsupported)
+    with locked(tmp_path / "lock", 0), pytest.raises(pms.StoreError, match=r"in use.*lock\.held"):
+        fit("abc", cases.line().model, simulations=20, store=tmp_path)
+    fit("abc", cases.line().model, simulations=20, store=tmp_path)
+    assert len(pms.Store(tmp_path).to_pandas()) == 20
 
 
 def test_reading_the_runs(tmp_path):
@@ -175,6 +226,7 @@ def test_accidents_lose_no_finished_run(accident, tmp_path):
 
     saved = (pms.Store(store).to_pandas()["status"] == "ok").sum()
     assert saved >= len(log.read_text()) - (accident != "full") > 0  # one may be in flight
+    accept_edit(store, model=model)  # the same draws, without the job's log and pauses
     resumed = fit("smc_abc", model, store=store, **options)
     assert resumed["posterior"].attrs["simulations_reused"] == saved
     assert np.array_equal(flat(resumed, "theta"), flat(fit("smc_abc", model, **options), "theta"))

@@ -6,6 +6,7 @@ Runs are made in slices and only the nearest are held, so memory does not grow w
 import numpy as np
 
 from pymc_scientist.base.validation import number_between, require_memory
+from pymc_scientist.numerics.reduction import is_long
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
 from pymc_scientist.results.datatree import Draws
@@ -15,6 +16,7 @@ from pymc_scientist.samplers.rejection import (
     adjusted,
     check_distance,
     default_accepted,
+    peak_floats,
 )
 from pymc_scientist.simulation.engine import Runs
 
@@ -57,14 +59,20 @@ def abc(
     if epsilon is not None:
         wanted, limit = simulations, 0.0 if epsilon == 0 else number_between("epsilon", epsilon, 0)
     width = problem.layout.size + len(problem.observed)
-    require_memory(6 * wanted * width, f"Accepting up to {wanted:,} runs")
-
     step = int(np.clip(_VALUES_IN_SLICE // width, 1000, _RUNS_IN_SLICE))
+    # Learned summaries are learned again among the nearer runs, where they fit better.
+    relearn = (
+        is_long(len(problem.observed), problem.layout.size) and distance is None and epsilon is None
+    )
+    held = 5 * wanted if relearn else wanted
+    scaled = min(simulations, max(step, held * relearn))
+    require_memory(
+        peak_floats(problem, min(simulations, 2 * held + step), scaled, wanted),
+        f"Accepting up to {wanted:,} runs of {len(problem.observed):,} values",
+    )
+
     runs = problem.prior_runs(min(step, simulations))
     metric = Metric(problem, runs, distance)
-    # Learned summaries are learned again among the nearer runs, where they fit better.
-    relearn = metric.reduction is not None and distance is None and epsilon is None
-    held = 5 * wanted if relearn else wanted
     parts = [_nearest(runs, metric(runs.summaries), held, limit)]
     for done in range(step, simulations, step):
         runs = problem.prior_runs(min(step, simulations - done))
@@ -72,6 +80,7 @@ def abc(
         if sum(len(part) for part, _ in parts) > 2 * held:
             parts = [_nearest(*_joined(parts), held, limit)]
     runs, distances = _nearest(*_joined(parts), held, limit)
+    del parts
     if relearn:
         metric = Metric(problem, runs, distance)
         runs, distances = _nearest(runs, metric(runs.summaries), wanted, limit)

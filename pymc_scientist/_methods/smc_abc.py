@@ -16,7 +16,14 @@ from pymc_scientist.numerics.weights import effective_size, normalise
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
 from pymc_scientist.results.datatree import Draws
-from pymc_scientist.samplers.rejection import Distance, Metric, adjusted, check_distance, propose
+from pymc_scientist.samplers.rejection import (
+    Distance,
+    Metric,
+    adjusted,
+    check_distance,
+    peak_floats,
+    propose,
+)
 from pymc_scientist.simulation.engine import Runs
 
 
@@ -44,15 +51,14 @@ def smc_abc(
     """
     check_distance(distance, problem.observed)
     problem.compiled.prior.require_density()
-    require_memory(
-        6 * simulations * (problem.layout.size + len(problem.observed)), f"{simulations:,} runs"
-    )
+    _require_room(problem, simulations)
     size = len(problem.is_integer)
     if rounds is None:
         rounds = int(np.clip(simulations // (100 * (size + 1)), 2, 10))
     batch = -(-simulations // whole_number("rounds", rounds))
     history = [problem.prior_runs(batch)]
     history += problem.earlier_runs(10 * simulations, with_density=True)
+    _require_room(problem, sum(map(len, history)) + problem.simulations_left)
     tolerances: list[float] = []
     distances: list[np.ndarray] = []
 
@@ -84,6 +90,13 @@ def smc_abc(
     }
     order = rng.permutation(len(theta))  # so that each chain draws on every round
     return Draws(theta[order], log_weights[order], record=record)
+
+
+def _require_room(problem: Problem, runs: int) -> None:
+    require_memory(
+        peak_floats(problem, runs, 2 * runs // 3, runs // 4),
+        f"Keeping {runs:,} runs of {len(problem.observed):,} values",
+    )
 
 
 def _accept(

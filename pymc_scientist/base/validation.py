@@ -7,7 +7,8 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-import psutil
+
+from pymc_scientist.base.memory import free_memory
 
 Seed = int | np.random.Generator | None
 
@@ -26,6 +27,13 @@ def number_between(name: str, value: Any, low: float, high: float = np.inf) -> f
         limit = f" and at most {high}" if np.isfinite(high) else ""
         raise ValueError(f"`{name}` must be a number above {low}{limit}, not {value!r}.")
     return float(value)
+
+
+def true_or_false(name: str, value: Any) -> bool:
+    """Return ``value`` as a bool; the text ``"False"``, which Python counts as true, is refused."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def near_match(word: Any, choices: Collection[str]) -> str:
@@ -66,7 +74,7 @@ def resolve_seed(random_seed: Seed) -> int:
 
 def require_memory(floats: float, what: str) -> None:
     """Refuse work whose arrays would not fit in the memory that is free now."""
-    needed, free = 8 * floats, psutil.virtual_memory().available
+    needed, free = 8 * floats, free_memory()
     if needed > free:
         raise ValueError(
             f"{what} would need about {needed / 1e9:,.1f} GB of memory, "

@@ -1,16 +1,22 @@
 """Which model an estimator was trained for, and how it recognises that model again."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
 from pymc_scientist.base.archive import stored
+from pymc_scientist.problem.compiled import CompiledModel
+from pymc_scientist.problem.fingerprint import fingerprint_of, settings_digests, source_digest
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.results.datatree import Spending
-from pymc_scientist.simulation.identity import agree
+from pymc_scientist.simulation.identity import ACCEPTING, Fingerprint, agree, other_shapes
 from pymc_scientist.simulation.worker import Block, Job, run_chunk
+
+_LONGEST_REPLAY = 60.0  # seconds; a slower simulator is known by its fingerprint alone
 
 
 @stored("provenance")
@@ -31,52 +37,116 @@ class Provenance:
 
     @classmethod
     def of(cls, problem: Problem, method: str, seconds: float, spending: Spending) -> "Provenance":
-        identity, witness = problem.compiled.identity(), spending.first_run
-        if not identity.simulator.has_black_box:  # then many runs cost nothing
-            theta = identity.probes[:32]
-            witness = (0, theta, _replay(problem, 0, theta))
-        return cls(
+        fingerprint = problem.fingerprint or fingerprint_of(problem.structure)
+        self = cls(
             method,
             seconds,
             spending,
             problem.var_names,
-            problem.structure.data_matrix(problem.data)[0],
+            problem.structure.data_layout.as_matrix(problem.data)[0],
             problem.observed,
             problem.summary.is_users,
-            identity.describe(),
+            problem.compiled.identity().describe() | {"fingerprint": fingerprint.describe()},
             _libraries(),
-            witness,
+            spending.first_run,
         )
+        self._same_prior.add(problem.compiled)
+        self._replayed.add(problem.compiled)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not isinstance(value, WeakSet)}
+
+    @cached_property
+    def _same_prior(self) -> WeakSet[CompiledModel]:
+        return WeakSet()
+
+    @cached_property
+    def _replayed(self) -> WeakSet[CompiledModel]:
+        return WeakSet()
 
     def require_same_model(self, problem: Problem) -> None:
-        """Refuse any other prior, ``pm.Data`` setting or simulator."""
-        identity = problem.compiled.identity()
-        reason = identity.difference(self.model)
-        if reason is None and not self._same_simulator(problem, identity.source):
-            reason = "its simulator is different"
-        if reason is not None:
-            raise ValueError(
-                f"This estimator was trained for another model: {reason}. Train a new one."
-            )
+        """Refuse any other prior, ``pm.Data`` setting or simulator.
 
-    def _same_simulator(self, problem: Problem, source: str) -> bool:
-        # The same code vouches for a black box, whose replay may be costly, and for a graph
-        # under other library versions, which may draw other random numbers.
-        trust_code = problem.compiled.simulator.has_black_box or self.libraries != _libraries()
-        if trust_code and source == self.model["source"]:
-            return True
-        if self.witness is None:
+        For a model that it has met before, this only reads the simulator's code and settings.
+        """
+        if problem.compiled not in self._same_prior:
+            _refuse_for(problem.compiled.identity().difference(self.model))
+            self._same_prior.add(problem.compiled)
+        self.require_same_simulator(problem)
+
+    def require_same_simulator(self, problem: Problem) -> None:
+        """Refuse another simulator, whatever the prior. A new model costs one or two replays."""
+        compiled, fingerprint = problem.compiled, fingerprint_of(problem.structure, self.model)
+        _refuse_for(other_shapes(compiled.simulator, self.model))
+        if "fingerprint" not in self.model:
+            self._require_same_source(problem, fingerprint)
+        elif edits := fingerprint.edits(self.model["fingerprint"]):
+            _refuse_for(f"its simulator is different, in {edits}", edited=True)
+        elif compiled not in self._replayed:
+            self._require_same_run(problem, fingerprint)
+        if compiled not in self._replayed:
+            self.model["fingerprint"] = fingerprint.describe()
+            self._replayed.add(compiled)
+
+    def accept_edit(self, problem: Problem) -> None:
+        """Take the model's present simulator as the one that made the training runs."""
+        identity, fingerprint = (
+            problem.compiled.identity(),
+            fingerprint_of(problem.structure, self.model),
+        )
+        _refuse_for(identity.difference(self.model))
+        self.model |= {"source": identity.source, "fingerprint": fingerprint.describe()}
+        self.witness = None  # a valid edit may still draw its random numbers in another order
+
+    def _require_same_source(self, problem: Problem, fingerprint: Fingerprint) -> None:
+        """For files that hold no fingerprint, but only a coarse digest of the code."""
+        structure, simulator = problem.structure, problem.compiled.simulator
+        for name, digest in settings_digests(structure).items():
+            if f"the pm.Data {name!r}" in fingerprint.items and digest != self.model[
+                "settings"
+            ].get(name):
+                _refuse_for(f"the pm.Data {name!r} had other values")
+        same_source = source_digest(structure, simulator.function) == self.model["source"]
+        if same_source and not simulator.has_black_box and self.libraries != _libraries():
+            return  # other versions may draw other random numbers from the same graph
+        repeats = self._require_same_run(problem, fingerprint)
+        # The coarse digest takes in counters too, and the witness of a graph is many runs.
+        excused = fingerprint.state or not simulator.has_black_box
+        if not same_source and not (excused and repeats):
+            _refuse_for("its simulator is different", edited=True)
+
+    def _require_same_run(self, problem: Problem, fingerprint: Fingerprint) -> bool:
+        """Refuse if the witness now has another output. Returns whether it could be repeated."""
+        if self.witness is None or self.spending.first_run_seconds > _LONGEST_REPLAY:
             return False
         seed, theta, outputs = self.witness
-        return agree(_replay(problem, seed, theta), outputs)
+        job = Job(problem.compiled.simulator, seed, (), fingerprint.code)
+        usual = outputs if self.spending.first_outputs is None else self.spending.first_outputs
+
+        def replay() -> np.ndarray | None:
+            report = run_chunk(job, [Block(0, 0, theta)], 0, False)
+            fingerprint.state |= report.altered
+            if report.error is not None and not isinstance(report.error, Exception):
+                raise report.error
+            return None if report.error else report.outputs[0]  # it may not run on this machine
+
+        first = replay()
+        if first is None or agree(first, outputs, usual):
+            return first is not None
+        second = replay()
+        if second is not None and agree(second, first, usual):
+            _refuse_for("its simulator is different, as a replayed run shows", edited=True)
+        return False
+
+
+def _refuse_for(reason: str | None, *, edited: bool = False) -> None:
+    if reason is not None:
+        raise ValueError(
+            f"This estimator was trained for another model: {reason}. "
+            f"Train a new one.{f' {ACCEPTING}' * edited}"
+        )
 
 
 def _libraries() -> str:
     return " ".join(map(version, ("numpy", "scipy", "pytensor", "pymc", "pymc-scientist")))
-
-
-def _replay(problem: Problem, seed: int, theta: np.ndarray) -> np.ndarray:
-    report = run_chunk(Job(problem.compiled.simulator, seed, ()), [Block(0, 0, theta)], 0, False)
-    if report.error is not None:
-        raise report.error
-    return report.outputs[0]

@@ -11,16 +11,20 @@ import pymc as pm
 
 from pymc_scientist.base.layout import Layout
 from pymc_scientist.base.progress import Advance, progress_bar
+from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.problem.compiled import compile_model
-from pymc_scientist.problem.fingerprint import array_digest
+from pymc_scientist.problem.fingerprint import array_digest, fingerprint_of
 from pymc_scientist.problem.prior import PriorStream
 from pymc_scientist.problem.rebuilding import rebuild
+from pymc_scientist.problem.sensitivity import require_sensitive_summary
 from pymc_scientist.problem.summaries import Summary
 from pymc_scientist.simulation.engine import Engine, Runs
+from pymc_scientist.simulation.identity import Fingerprint
 from pymc_scientist.simulation.setup import Call, EngineOptions, open_engine
 
 Needs = Literal["likelihood", "simulator"]
 _FAIR_TRIAL = 20  # prior runs, after which a method cannot go on if all have failed
+_ALL_ALIKE = 100  # prior runs, after which it cannot go on if all have one summary
 
 
 class Problem:
@@ -69,6 +73,7 @@ class Problem:
             self.structure.require_forward_model()
             self.summary = Summary(self.structure, summary)
         self._engine: Engine | None = None
+        self.fingerprint: Fingerprint | None = None  # of the simulator, when it was last opened
 
     def with_data(self, observed: Mapping[str, Any]) -> "Problem":
         """The same problem for one other data set of the same shape."""
@@ -181,7 +186,20 @@ class Problem:
         runs = self.engine.fulfil(self.engine.ledger.prior(n, self._prior_stream))
         if self.engine.tally.seen >= _FAIR_TRIAL:
             self.engine.require_success()
+        self._require_variation(_ALL_ALIKE)
         return runs
+
+    def _require_variation(self, enough: int) -> None:
+        """Refuse summaries that were the same in all runs, once there are ``enough`` of them."""
+        tally = self.engine.tally
+        successes = tally.seen - tally.failed
+        failures_inform = tally.failed > 0 and self.summary.is_raw
+        if successes >= enough and not tally.varies and not failures_inform:
+            raise UnsupportedModel(
+                f"All {successes:,} runs have the same summary, so they say nothing of the "
+                "parameters. Check the `summary` and the simulator; if other outcomes are only "
+                "rare, raise `simulations` or narrow the prior."
+            )
 
     def run_round(
         self, theta: np.ndarray, proposal: str, log_proposal: np.ndarray | None = None
@@ -241,6 +259,8 @@ class Problem:
         """Open the simulator for the length of one call of a method."""
         prior, simulator, call = self.compiled.prior, self.compiled.simulator, None
         key += array_digest(self.observed)
+        require_sensitive_summary(self.summary, self.structure.data_layout, self.data)
+        self.fingerprint = fingerprint_of(self.structure)
         if options.store is not None:
             data = array_digest(self.structure.data_matrix(self.data))
             call = Call(self.compiled.identity(), key, method, data)
@@ -252,6 +272,7 @@ class Problem:
             budget=budget,
             progressbar=self.progressbar,
             call=call,
+            fingerprint=self.fingerprint,
         ) as self._engine:
             self._prior_stream = PriorStream(
                 prior, self._engine.ledger.seed, simulator.has_black_box
@@ -259,5 +280,6 @@ class Problem:
             try:
                 yield self._engine
                 self._engine.require_success()
+                self._require_variation(_FAIR_TRIAL)
             finally:
                 self._engine = None

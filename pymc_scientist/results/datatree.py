@@ -10,7 +10,8 @@ import xarray as xr
 from arviz_base import dict_to_dataset
 
 from pymc_scientist.base.archive import stored
-from pymc_scientist.errors import warn
+from pymc_scientist.base.labels import free_name, plain_labels
+from pymc_scientist.errors import UnsupportedModel, warn
 from pymc_scientist.numerics.typicality import Typicality
 from pymc_scientist.numerics.weights import (
     effective_size,
@@ -119,9 +120,10 @@ def batch_to_datatree(
         for part, row in zip(theta, data, strict=True)
     ]
     posterior = {name: np.stack([part[name] for part in parts], axis=2) for name in parts[0]}
+    dataset = free_name("dataset", _names_in(structure))
     groups = data_groups(structure, {}) | {
-        "posterior": named_dataset(structure, posterior, ("chain", "draw", "dataset")),
-        "observed_data": named_dataset(structure, layout.unpack(data), ("dataset",)),
+        "posterior": named_dataset(structure, posterior, ("chain", "draw", dataset)),
+        "observed_data": named_dataset(structure, layout.unpack(data), (dataset,)),
     }
     return xr.DataTree.from_dict(groups)
 
@@ -160,9 +162,11 @@ def named_dataset(
     coords: Mapping[str, Any] | None = None,
 ) -> xr.Dataset:
     """Arrays of the model's variables, with its dims and coords after the sample dimensions."""
+    coords = structure.coords if coords is None else coords
+    used = {dim for name in arrays for dim in structure.dims.get(name, ())}
     return dict_to_dataset(
         dict(arrays),
-        coords=structure.coords if coords is None else dict(coords),
+        coords={dim: plain_labels(labels) for dim, labels in coords.items() if dim in used},
         dims={name: list(dims) for name, dims in structure.dims.items()},
         sample_dims=list(sample_dims),
         attrs={
@@ -170,6 +174,47 @@ def named_dataset(
             "inference_library_version": version("pymc-scientist"),
         },
     )
+
+
+def _names_in(structure: Structure) -> set[str]:
+    """The model's names for its variables and their dimensions."""
+    variables = {v.name for v in (*structure.unobserved, *structure.observed)}
+    return variables.union(*structure.dims.values())
+
+
+def require_free_names(structure: Structure) -> None:
+    """Refuse a variable that has the name of one of ArviZ's own dimensions."""
+    for variable in structure.reported:
+        if variable.name in ("chain", "draw"):
+            raise UnsupportedModel(
+                f"ArviZ keeps the name {variable.name!r} for a dimension. Rename the variable."
+            )
+
+
+def rehearse_result(problem: Problem) -> None:
+    """Build a result without draws, so that a fault in the names or dims costs no simulation."""
+    structure = problem.structure
+    # Finding the shape of a black box's output would run it.
+    layout = problem.layout
+    if structure.reported != structure.parameters and not structure.reporter.has_black_box:
+        layout = structure.layout_of(structure.reported)
+    arrays = {slot.name: np.zeros((1, 1, *slot.shape)) for slot in layout.slots}
+    try:
+        groups = {"posterior": named_dataset(structure, arrays, ("chain", "draw"))}
+        xr.DataTree.from_dict(groups | data_groups(structure, problem.data))
+    except (ValueError, TypeError) as error:
+        raise UnsupportedModel(
+            f"The model's names, dims and coords do not fit into a result: {error}"
+        ) from error
+
+
+def with_plain_coords(tree: xr.DataTree) -> xr.DataTree:
+    """A result that another library made, with labels that netCDF can hold."""
+    for name, group in tree.children.items():
+        dataset = group.to_dataset()
+        labels = {dim: plain_labels(index) for dim, index in dataset.indexes.items()}
+        tree[name] = dataset.assign_coords(labels)
+    return tree
 
 
 def data_groups(structure: Structure, data: Mapping[str, np.ndarray]) -> dict[str, xr.Dataset]:
@@ -192,6 +237,8 @@ class Spending:
     first_run: tuple[int, np.ndarray, np.ndarray] | None = None
     typicality: Typicality | None = None
     labels: list[str] = field(default_factory=list)  # of the summaries
+    first_run_seconds: float = 0.0
+    first_outputs: np.ndarray | None = None  # (n, outputs), the scale on which a replay is judged
 
     @classmethod
     def of(cls, engine: Engine, labels: list[str]) -> "Spending":
@@ -205,7 +252,10 @@ class Spending:
         }
         failed = np.vstack(tally.failed_theta) if tally.failed else None
         typicality = Typicality.of(np.vstack(tally.earliest + tally.latest)) if tally.seen else None
-        return cls(counts, failed, tally.first_run, typicality, labels)
+        outputs = np.array(tally.first_outputs) if tally.first_run else None
+        return cls(
+            counts, failed, tally.first_run, typicality, labels, tally.first_run_seconds, outputs
+        )
 
 
 def annotate(
@@ -226,5 +276,6 @@ def annotate(
         tree["misspecification"] = check_data(spending.typicality, summaries, spending.labels)
     if spending.failed_theta is not None:
         failed = problem.layout.unpack(spending.failed_theta)
-        tree["failed_runs"] = named_dataset(problem.structure, failed, ("run",))
+        run = free_name("run", _names_in(problem.structure))
+        tree["failed_runs"] = named_dataset(problem.structure, failed, (run,))
     return tree

@@ -9,6 +9,7 @@ from pymc_scientist.numerics.adjustment import adjust
 from pymc_scientist.numerics.mixture import GaussianMixture
 from pymc_scientist.numerics.reduction import Reduction, is_long
 from pymc_scientist.numerics.scaling import robust_scale
+from pymc_scientist.numerics.typicality import rows_wanted
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.simulation.engine import Runs
 
@@ -62,6 +63,24 @@ class Metric:
         with np.errstate(over="ignore"):
             values = np.linalg.norm(self.gaps(summaries), axis=1)
         return np.where(np.isnan(values), np.inf, values)
+
+
+def peak_floats(problem: Problem, held: int, scaled: int, accepted: int) -> float:
+    """About the most floats that an ABC method has in memory at once.
+
+    It holds ``held`` runs, fits a `Metric` to ``scaled`` of them, and adjusts ``accepted``. The
+    factors count the copies that each step makes; a test holds them against a measurement.
+    """
+    size, outputs = problem.layout.size, len(problem.observed)
+    width, gaps = size + outputs + 2, outputs
+    fitting = 4 * scaled * width
+    if is_long(outputs, size):
+        fitting += min(scaled, 10_000) * (4 * outputs + 10 * min(outputs + 30, 200))
+        gaps = 2 * size
+    features = gaps * (gaps + 3) // 2 if gaps <= 12 else 2 * gaps
+    adjusting = accepted * (width + 50 + 5 * features + 12 * size)
+    checking = 8 * rows_wanted(outputs) * outputs + 3e6  # the data against the simulations
+    return 2 * held * width + max(held * width, fitting, adjusting, checking)
 
 
 def default_accepted(simulations: int) -> int:

@@ -17,6 +17,8 @@ from pymc_scientist.simulation.worker import Block, Report, Simulator
 _FAILURES_KEPT = 10_000
 _HOPELESS = 10_000  # runs without one success, after which a call gives up
 _VALUES_IN_BLOCK = 2**20
+_FIRST_BATCH = 8  # runs in the first batch of a black box, which a later call replays
+_OUTPUTS_KEPT = 32
 
 
 @dataclass
@@ -71,9 +73,15 @@ class Tally:
     earliest: list[np.ndarray] = field(default_factory=list)  # summaries of successful runs
     latest: list[np.ndarray] = field(default_factory=list)
     first_run: tuple[int, np.ndarray, np.ndarray] | None = None  # its seed, parameters, outputs
+    first_run_seconds: float = 0.0
+    first_outputs: list[np.ndarray] = field(default_factory=list)  # raw, to show their spread
+    varies: bool = False  # whether any two successful runs had different summaries
 
     def remember(self, summaries: np.ndarray) -> None:
         """Keep a bounded sample, against which the observed data will be judged."""
+        if len(summaries) and not self.varies:
+            first = next((part[0] for part in self.earliest if len(part)), summaries[0])
+            self.varies = not np.allclose(summaries, first, rtol=1e-14, atol=0)
         half = rows_wanted(summaries.shape[1]) // 2
         room = half - sum(map(len, self.earliest))
         self.earliest += [summaries[:room].copy()] if room else []
@@ -108,6 +116,7 @@ class Engine:
         self.simulator, self.summarise, self.ledger = simulator, summarise, ledger
         self.dispatcher, self.budget, self.advance = dispatcher, budget, advance
         self.tally = Tally()
+        self.note_altered: Callable[[set[str]], None] = lambda items: None
         self._width = summarise(np.empty((0, simulator.outputs.size))).shape[1]
         self._watched: dict[int, WatchedRun] = {}
 
@@ -134,7 +143,7 @@ class Engine:
         for start in range(0, len(rows), step):
             assert store is not None
             part = rows[start : start + step]
-            summaries[part] = self.summarise(store.results(request.runs[part])[0])
+            summaries[part] = self._summaries(store.results(request.runs[part])[0])
         self.tally.reused += len(rows)
         self.advance(len(rows) * request.charged)
 
@@ -142,11 +151,12 @@ class Engine:
             sizes = np.array([len(block.theta) for block in blocks])
             rows = np.concatenate([np.arange(b.row, b.row + len(b.theta)) for b in blocks])
             outputs = np.concatenate(report.outputs[: len(blocks)])
+            self.note_altered(report.altered)
             if store is not None:
                 seconds = np.repeat(report.seconds[: len(blocks)] / sizes, sizes)
                 store.save(request.runs[rows], outputs, seconds, np.repeat(sizes, sizes))
             self._watch(blocks, report)
-            summaries[rows] = self.summarise(outputs)
+            summaries[rows] = self._summaries(outputs)
             self.advance(len(rows))
 
         if missing := len(request.runs) - len(rows):
@@ -163,6 +173,11 @@ class Engine:
         self._count(runs, request.charged)
         return runs
 
+    def _summaries(self, outputs: np.ndarray) -> np.ndarray:
+        kept = self.tally.first_outputs
+        kept += list(outputs[: _OUTPUTS_KEPT - len(kept)].copy())
+        return self.summarise(outputs)
+
     def _blocks(self, request: Request) -> Iterator[Block]:
         """Cut the missing runs into blocks. The cuts depend on the request alone."""
         size, runs = 1, request.runs
@@ -170,28 +185,32 @@ class Engine:
             size = int(np.clip(len(runs) // 8, 16, 4096)) if self.simulator.has_black_box else 2**14
             size = max(1, min(size, _VALUES_IN_BLOCK // max(1, self.simulator.outputs.size)))
         opens = (np.arange(len(runs)) % size == 0) | (runs <= WATCHED_RUNS)
+        opens |= self.simulator.has_black_box & (runs == WATCHED_RUNS + _FIRST_BATCH)
         opens[1:] |= (np.diff(runs) != 1) | (request.finished[1:] != request.finished[:-1])
         starts = np.flatnonzero(opens).tolist()
         for start, stop in zip(starts, [*starts[1:], len(runs)], strict=True):
             if not request.finished[start]:
                 yield Block(int(runs[start]), start, request.theta[start:stop])
 
-    def replay(self, runs: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        """Make single runs again, outside the budget, and return their raw outputs."""
+    def replay(self, first_run: int, theta: np.ndarray) -> np.ndarray:
+        """Make one block of runs again, outside the budget, and return its raw outputs."""
         assert self.dispatcher is not None
-        outputs = np.empty((len(runs), self.simulator.outputs.size))
+        outputs: list[np.ndarray] = []
 
         def receive(blocks: list[Block], report: Report) -> None:
+            self.note_altered(report.altered)
             self._watch(blocks, report)
-            outputs[[block.row for block in blocks]] = np.concatenate(report.outputs)
+            outputs.extend(report.outputs)
 
-        blocks = [Block(int(run), row, theta[[row]]) for row, run in enumerate(runs)]
-        self.dispatcher.run(blocks, receive)
-        self.tally.replayed += len(runs)
-        return outputs
+        self.dispatcher.run([Block(first_run, 0, theta)], receive)
+        self.tally.replayed += len(theta)
+        return outputs[0]
 
     def _watch(self, blocks: list[Block], report: Report) -> None:
-        for block, outputs in zip(blocks if report.snapshots else (), report.outputs, strict=False):
+        watched_blocks = blocks if report.snapshots else ()
+        for block, outputs, seconds in zip(
+            watched_blocks, report.outputs, report.seconds, strict=False
+        ):
             if block.run not in report.snapshots or block.run in self._watched:
                 continue
             self._watched[block.run] = WatchedRun(
@@ -199,6 +218,7 @@ class Engine:
             )
             if block.run == 0:
                 self.tally.first_run = (self.ledger.seed, block.theta, outputs)
+                self.tally.first_run_seconds = seconds
             watched = list(self._watched.values())
             if len(watched) == WATCHED_RUNS and all(np.isfinite(w.outputs).all() for w in watched):
                 check_randomness(*watched)

@@ -64,11 +64,12 @@ class StoredLedger(Ledger):
     def __init__(self, store: Store, key: str, method: str, data: str) -> None:
         super().__init__(store.about["seed"])
         self.store, self._data = store, data
-        store.query(
-            "INSERT OR IGNORE INTO calls"
-            " VALUES (NULL, ?, ?, ?, (SELECT coalesce(max(id), 0) FROM rounds))",
-            *(key, method, data),
-        )
+        with store.transaction() as database:
+            database.execute(
+                "INSERT OR IGNORE INTO calls"
+                " VALUES (NULL, ?, ?, ?, (SELECT coalesce(max(id), 0) FROM rounds))",
+                (key, method, data),
+            )
         [(self._call, self._rounds_before)] = store.query(
             "SELECT id, rounds_before FROM calls WHERE key = ?", key
         )

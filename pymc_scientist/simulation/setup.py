@@ -4,19 +4,21 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import filelock
 import numpy as np
 
+from pymc_scientist.base.locking import locked
 from pymc_scientist.base.progress import progress_bar
 from pymc_scientist.base.validation import number_between, whole_number
 from pymc_scientist.errors import StoreError
 from pymc_scientist.simulation.backends import choose_backend
 from pymc_scientist.simulation.dispatch import Dispatcher
 from pymc_scientist.simulation.engine import Engine
-from pymc_scientist.simulation.identity import Identity, refuse, verify_simulator
+from pymc_scientist.simulation.identity import Fingerprint, Identity, refuse, verify_simulator
 from pymc_scientist.simulation.ledger import Ledger, StoredLedger
 from pymc_scientist.simulation.store import DATABASE, Store
 from pymc_scientist.simulation.worker import Job, Simulator
@@ -80,48 +82,68 @@ def open_engine(
     budget: int | None,
     progressbar: bool,
     call: Call | None = None,
+    fingerprint: Fingerprint | None = None,
 ) -> Iterator[Engine]:
-    """An engine whose workers, lock and progress bar are released on leaving."""
+    """An engine whose workers, lock and progress bar are released on leaving.
+
+    ``fingerprint`` learns which of its items the runs alter. A store needs it, and a ``call``.
+    """
     with ExitStack() as stack:
         store = None
         if options.store is not None:
             assert call is not None
-            store = stack.enter_context(_exclusive_store(Path(options.store), call.identity, seed))
+            stack.enter_context(store_lock(Path(options.store)))
+            store = _store_of(Path(options.store), call.identity, seed)
             seed = store.about["seed"]
         dispatcher = None
         if not options.is_external:
-            job = Job(simulator, seed, options.failures)
+            job = Job(simulator, seed, options.failures, fingerprint.code if fingerprint else {})
             backend = choose_backend(job, options.cores, options.executor, options.timeout)
             if store is not None:  # a chunk is saved as one, so bounds what a kill can lose
                 backend.time_slice = 0.05
             dispatcher = Dispatcher(stack.enter_context(closing(backend)), options.timeout)
         advance = stack.enter_context(progress_bar("Simulating", budget, progressbar))
         engine = Engine(simulator, summarise, Ledger(seed), dispatcher, budget, advance)
-        if store is not None and call is not None:
-            verify_simulator(store, call.identity.source, engine.replay if dispatcher else None)
+        if store is not None and call is not None and fingerprint is not None:
+            engine.note_altered = fingerprint.state.update
+            replay = engine.replay if dispatcher and budget != 0 else None
+            verify_simulator(store, call.identity, fingerprint, replay)
             engine.ledger = StoredLedger(store, call.key, call.method, call.data)
+        if fingerprint is not None:
+            engine.note_altered = partial(_note_state, fingerprint, store)
+            stack.callback(lambda: engine.note_altered(fingerprint.altered_in_memory()))
         yield engine
 
 
+def _note_state(fingerprint: Fingerprint, store: Store | None, altered: set[str]) -> None:
+    if altered - fingerprint.state:
+        fingerprint.state |= altered
+        if store is not None:
+            store.amend({"fingerprint": fingerprint.describe()})
+
+
 @contextmanager
-def _exclusive_store(path: Path, identity: Identity, seed: int) -> Iterator[Store]:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(path / "lock", blocking=False)
-        lock.acquire()
-    except filelock.Timeout:
-        raise StoreError(
-            f"The store at {path} is in use by another call. Wait for it to end; "
-            "to share the work, give one call more `cores` or an `executor`."
-        ) from None
-    except OSError as error:
-        raise StoreError(f"A store must be a folder that can be written: {error}") from error
-    try:
-        if not (path / DATABASE).exists():
-            yield Store.create(path, {"seed": seed, **identity.describe()})
-        elif reason := identity.difference((store := Store(path)).about):
-            raise refuse(store, reason)
-        else:
-            yield store
-    finally:
-        lock.release()
+def store_lock(path: Path) -> Iterator[None]:
+    """Keep other calls out of a store's folder, or refuse if one is in it."""
+    with ExitStack() as stack:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(path / "lock", timeout=0))
+        except filelock.Timeout as error:
+            raise StoreError(
+                f"The store at {path} is in use by another call, which holds {error.lock_file}. "
+                "Wait for it to end; to share the work, give one call more `cores` or an "
+                "`executor`. If no call is running, delete that file."
+            ) from None
+        except OSError as error:
+            raise StoreError(f"A store must be a folder that can be written: {error}") from error
+        yield
+
+
+def _store_of(path: Path, identity: Identity, seed: int) -> Store:
+    if not (path / DATABASE).exists():
+        return Store.create(path, {"seed": seed, **identity.describe()})
+    store = Store(path)
+    if reason := identity.difference(store.about):
+        raise refuse(store, reason)
+    return store

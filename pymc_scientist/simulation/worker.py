@@ -5,7 +5,7 @@ import traceback
 import uuid
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import cloudpickle
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from pymc_scientist.base.layout import Layout
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.simulation import seeds
+from pymc_scientist.simulation.inventory import altered, take_inventory
 
 
 class Simulator(Protocol):
@@ -33,6 +34,7 @@ class Job:
     simulator: Simulator
     seed: int
     failures: tuple[type[BaseException], ...]
+    code: dict[str, Any] = field(default_factory=dict)  # its black boxes, to watch what they alter
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -53,6 +55,7 @@ class Report:
     outputs: list[np.ndarray] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     snapshots: dict[int, tuple[seeds.Snapshot, seeds.Snapshot]] = field(default_factory=dict)
+    altered: set[str] = field(default_factory=set)  # inventory items that watched runs changed
     error: BaseException | None = None
     traceback: str = ""
 
@@ -91,6 +94,7 @@ def _run_block(job: Job, block: Block, seeded: bool, report: Report) -> np.ndarr
         seeds.seed_global_generators(seed)
     watched = job.simulator.has_black_box and block.run < seeds.WATCHED_RUNS
     before = seeds.Snapshot.take(rng, seeded) if watched else None
+    inventory = take_inventory(job.code) if watched else {}
     try:
         outputs = job.simulator(block.theta, rng)
     except (UnsupportedModel, MemoryError):  # neither is an outcome of the model
@@ -100,6 +104,9 @@ def _run_block(job: Job, block: Block, seeded: bool, report: Report) -> np.ndarr
             error.add_note("A batched simulator must return NaN for the runs that fail.")
             raise
         return np.full((1, job.simulator.outputs.size), np.nan)
+    finally:
+        if inventory:
+            report.altered |= altered(inventory, take_inventory(job.code))
     if before:
         report.snapshots[block.run] = (before, seeds.Snapshot.take(rng, seeded))
     return outputs
