@@ -48,12 +48,10 @@ def test_a_potential_counts(method):
 
 
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
-def test_missing_data_are_imputed_or_refused():
+def test_missing_data_are_imputed():
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("theta"), observed=np.array([1.0, np.nan, 2.0]))
     cases.Case(model, {"theta": (1, 3**-0.5)}).check(fit("tempered", model))
-    with pytest.raises(pms.UnsupportedModel, match="'y' have missing"):
-        fit("abc", model)
 
 
 def test_exact_matches_the_textbook():

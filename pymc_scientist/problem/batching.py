@@ -120,7 +120,8 @@ class BatchedFunction:
 
     def draw(self, rng: Any, rows: int, *values: Any) -> tuple[list[np.ndarray] | None, np.ndarray]:
         """Return the outputs, or None if no row has any, and which rows failed, shape (rows,)."""
-        arrays = list(map(np.asarray, values, self._dtypes))
+        with np.errstate(invalid="ignore"):  # integer data hold NaN at gaps, which nothing reads
+            arrays = list(map(np.asarray, values, self._dtypes))
         batches, fixed = arrays[: self._batches], arrays[self._batches :]
         if self.is_vectorised and self._to_rehearse and rows > 1:
             if not rows_are_independent(self._run_vectorised, batches, fixed):

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import pymc as pm
+from pytensor.graph.traversal import ancestors
 
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.densities import LogDensity
@@ -13,6 +15,7 @@ from pymc_scientist.problem.fingerprint import (
     array_digest,
     identity_of,
 )
+from pymc_scientist.problem.gaps import as_real
 from pymc_scientist.problem.linearity import whitened_residuals
 from pymc_scientist.problem.prior import Prior
 from pymc_scientist.problem.simulator import ModelSimulator
@@ -36,6 +39,17 @@ class CompiledModel:
         return LogDensity(self.structure, self.structure.observed, self.structure.potentials)
 
     @cached_property
+    def _potentials(self) -> LogDensity:
+        self.structure.require_parameter_potentials()
+        return LogDensity(self.structure, [], self.structure.potentials)
+
+    def log_potential(self, theta: np.ndarray) -> np.ndarray:
+        """The sum of the Potentials, which the prior leaves out: (n, parameters) to (n,)."""
+        if not self.structure.potentials:
+            return np.zeros(len(theta))
+        return self._potentials(theta, self.structure.data)
+
+    @cached_property
     def whitened_residuals(self) -> BatchedFunction:
         return self.structure.function(whitened_residuals(self.structure))
 
@@ -50,8 +64,14 @@ class CompiledModel:
                     f"The model simulates {ours.name!r} with shape {ours.shape}, "
                     f"but its data have shape {theirs.shape}."
                 )
+        # A black box of integers may return NaN at a gap, unless something reads that value.
+        read = set(ancestors(v for rv in structure.observed for v in rv.owner.inputs))
+        outputs = [
+            as_real(rv) if rv in structure.incomplete and rv not in read else rv
+            for rv in structure.observed
+        ]
         return ModelSimulator(
-            BatchedFunction(structure.parameters, structure.observed), structure.layout, drawn
+            BatchedFunction(structure.parameters, outputs), structure.layout, drawn
         )
 
     @cached_property

@@ -18,7 +18,7 @@ from pymc_scientist.base.layout import Layout, Slot
 from pymc_scientist.base.validation import one_of
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.problem.batching import BatchedFunction
-from pymc_scientist.problem.gaps import split_variables
+from pymc_scientist.problem.gaps import rejoin, split_variables
 from pymc_scientist.problem.graphs import variables_read
 from pymc_scientist.problem.linking import LazyFunction
 from pymc_scientist.problem.loops import require_explicit_inputs
@@ -50,6 +50,8 @@ class Structure:
         too, since there is no prior density without them; all other latents are simulated.
     simulate_latents : bool
         If False, every free variable is a parameter, and ``var_names`` only limits the result.
+        If True, a variable with missing values is observed whole, with NaN in its ``data``;
+        ``incomplete`` lists such variables.
     """
 
     def __init__(
@@ -57,37 +59,47 @@ class Structure:
     ) -> None:
         model = tensor_model(model)
         require_explicit_inputs(model)
-        self.free, self.observed = list(model.free_RVs), list(model.observed_RVs)
-        self.potentials = list(model.potentials)
-        self.transforms = {rv: model.rvs_to_transforms[rv] for rv in self.free}
+        copies, with_gaps = rejoin(model, split_variables(model) if simulate_latents else [])
+        free = {rv: copies[rv] for rv in model.free_RVs if rv in copies}
+        observed = {rv: copies[rv] for rv in model.observed_RVs}
+        self.free, self.observed = list(free.values()), list(observed.values())
+        self.potentials = [copies[potential] for potential in model.potentials]
+        self.unobserved = [*self.free, *(copies[v] for v in model.deterministics if v in copies)]
+        self.transforms = {ours: model.rvs_to_transforms[rv] for rv, ours in free.items()}
         self.coords, self.dims = coords_and_dims_for_inferencedata(model)
         self.constant_data, self.settings = find_constants(model), Settings(model)
-        self.data = {rv.name: _observed_values(model, rv) for rv in self.observed}
-        self._observations = {rv: model.rvs_to_values[rv] for rv in self.observed}
-        self._gaps = [split.joined for split in split_variables(model)]
-        self.unobserved = [*self.free, *model.deterministics]
+        self.data = {ours.name: _observed_values(model, rv) for rv, ours in observed.items()}
+        self.data |= {observed[rv].name: values for rv, values in with_gaps.items()}
+        self._observations = {ours: model.rvs_to_values[rv] for rv, ours in observed.items()}
+        self.incomplete = [observed[rv] for rv in with_gaps]
+
         by_name = {variable.name: variable for variable in self.unobserved}
         chosen = [by_name[one_of("variable", name, by_name)] for name in var_names or ()]
-
-        if not simulate_latents:
-            self.parameters = self.free
-        elif chosen:
-            self.parameters = self.free_above(chosen)
-        else:
-            hidden = {rv for rv in self.free if self._is_simulated_state(rv)}
-            self.parameters = [rv for rv in self.free if hidden.isdisjoint(self.free_above([rv]))]
+        self.parameters = self._choose_parameters(chosen) if simulate_latents else self.free
         self.reported = chosen or [v for v in self.unobserved if self._follows_from_parameters(v)]
         for variable in chosen:
             if not self._follows_from_parameters(variable):
                 raise UnsupportedModel(
-                    f"{variable.name!r} depends on noise that is simulated and not inferred, so "
-                    "it has no posterior here. Leave it out of `var_names`, or name that noise."
+                    f"{variable.name!r} depends on missing values or unnamed noise, which are "
+                    "simulated and not inferred. Leave it out of `var_names`."
                 )
 
     def free_above(self, variables: Iterable[Variable]) -> list[Variable]:
         """The free variables among ``variables`` and their ancestors, in the model's order."""
         above = set(ancestors(variables, blockers=self.observed))
         return [rv for rv in self.free if rv in above]
+
+    def _choose_parameters(self, chosen: Sequence[Variable]) -> list[Variable]:
+        """The free variables to infer. There is no prior for one that depends on missing values."""
+        candidates = [rv for rv in self.free if not self._reads_gaps(rv)]
+        if chosen:
+            needed = self.free_above([*chosen, *self.potentials])
+            return [rv for rv in candidates if rv in needed]
+        hidden = {rv for rv in self.free if self._is_simulated_state(rv)}
+        return [rv for rv in candidates if hidden.isdisjoint(self.free_above([rv]))]
+
+    def _reads_gaps(self, variable: Variable) -> bool:
+        return any(rv in variables_read([variable], self.observed) for rv in self.incomplete)
 
     def _is_simulated_state(self, rv: Variable) -> bool:
         return not has_density(rv) and len(self.free_above([rv])) > 1
@@ -98,7 +110,8 @@ class Structure:
         noise = unnamed_draws([variable], named)
         if noise and noise & unnamed_draws([v for rv in named for v in rv.owner.inputs], named):
             return False
-        return set(self.free_above([variable])) <= set(self.parameters)
+        is_given = set(self.free_above([variable])) <= set(self.parameters)
+        return is_given and not self._reads_gaps(variable)
 
     @cached_property
     def below_data(self) -> list[Variable]:
@@ -136,6 +149,16 @@ class Structure:
         slots = [Slot(rv.name, self.data[rv.name].shape, rv.dtype) for rv in self.observed]
         return Layout(slots, self.dims, self.coords)
 
+    @cached_property
+    def missing(self) -> np.ndarray:
+        """Which columns of `data_layout` were not observed, shape (outputs,)."""
+        gaps = [np.isnan(values).ravel() for values in self.data.values()]
+        return np.concatenate(gaps) if gaps else np.zeros(0, bool)
+
+    def with_gaps(self, outputs: np.ndarray) -> np.ndarray:
+        """Raw outputs (n, outputs) as they would be observed, with NaN at the data's gaps."""
+        return np.where(self.missing, np.nan, outputs) if self.incomplete else outputs
+
     def _by_name(self, observed: Any) -> Any:
         named = hasattr(observed, "keys") and not isinstance(observed, pd.Series)
         return observed if named else {self.data_layout.names[0]: observed}
@@ -151,9 +174,8 @@ class Structure:
         for name in observed:
             one_of("observed variable", name, layout.names)
         matrix = layout.as_matrix(observed)
-        if not np.isfinite(matrix).all():
-            raise ValueError("The observed data hold NaN, inf or masked values.")
-        if np.any(matrix[:, layout.is_integer] % 1):
+        self._require_same_gaps(matrix)
+        if np.any(matrix[:, layout.is_integer & ~self.missing] % 1):
             raise ValueError("The model's data are integers, and the observed data are not.")
         for name in self._built_in_data:
             if np.any(matrix[:, layout.columns[name]] != self.data[name].ravel()):
@@ -163,6 +185,20 @@ class Structure:
                     "the new data, or leave the parameters below them out of `var_names`."
                 )
         return matrix
+
+    def _require_same_gaps(self, matrix: np.ndarray) -> None:
+        invalid = ~np.isfinite(matrix).all(0) & ~self.missing
+        if invalid.any():
+            raise ValueError(
+                "The observed data hold NaN, inf or masked values where the model's own data have "
+                f"no gap, as at {self.data_layout.labels[invalid.argmax()]}."
+            )
+        filled = ~np.isnan(matrix).all(0) & self.missing
+        if filled.any():
+            raise ValueError(
+                f"The model's own data have a gap at {self.data_layout.labels[filled.argmax()]}, "
+                "so a value there would be ignored. Set it to NaN, or fit a model without the gap."
+            )
 
     def function(self, outputs: Sequence[Variable]) -> BatchedFunction:
         """``outputs`` as a function of a batch of each parameter and then of the data."""
@@ -214,6 +250,7 @@ class Structure:
 
     def require_forward_model(self) -> None:
         """Refuse a model that forward simulation would misrepresent."""
+        self.require_parameter_potentials()
         if self.potentials:
             raise UnsupportedModel(
                 f"Forward simulation cannot see the Potential {self.potentials[0].name!r}. Write "
@@ -223,11 +260,25 @@ class Structure:
         self._require_private_noise()
         for rv in self.observed:
             self._require_no_lags(rv)
-        if self._gaps:
+
+    def require_parameter_potentials(self) -> None:
+        """Refuse a Potential that is anything but a factor of the parameters' prior."""
+        for potential in self.potentials:
+            read = variables_read([potential], self.parameters)
+            simulated = [rv for rv in self.free if self._is_simulated_state(rv)]
+            simulated += [rv for rv in self.free if rv not in self.parameters]
+            names = [rv.name for rv in (*self.observed, *simulated) if rv in read]
+            if not self.observed:
+                cause = "stands in for the likelihood, as no variable is observed"
+            elif names:
+                cause = f"reads {names[0]!r}, which is simulated"
+            elif unnamed_draws([potential], self.parameters):
+                cause = "reads noise that is not a variable of the model"
+            else:
+                continue
             raise UnsupportedModel(
-                f"The data of {self._gaps[0].name!r} have missing (NaN or "
-                "masked) values. Leave them out of the data and of the simulator's output, "
-                "or use 'nuts' or 'tempered', which impute them."
+                f"The Potential {potential.name!r} {cause}. Write it as a distribution, or use a "
+                "method with a likelihood: 'nuts' or 'tempered'."
             )
 
     def _require_private_noise(self) -> None:

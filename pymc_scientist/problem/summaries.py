@@ -1,6 +1,7 @@
 """From raw simulator outputs to the vectors that methods compare."""
 
 from collections.abc import Callable, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,30 +14,45 @@ from pymc_scientist.problem.structure import Structure
 
 
 class Summary:
-    """The user's summary, or else each ``pm.Simulator``'s ``sum_stat``, or else the raw values."""
+    """The user's summary, or else each ``pm.Simulator``'s ``sum_stat``, or else the raw values.
+
+    Where the data have gaps, a function sees NaN at the same places of each simulated data set,
+    and the raw values are those that were observed.
+    """
 
     def __init__(self, structure: Structure, function: Callable[..., Any] | None) -> None:
         if function is not None and not callable(function):
             raise TypeError(f"`summary` must be a function of one data set, not {function!r}.")
         self._structure, self._layout = structure, structure.data_layout
         self._function = function or _default_summary(structure)
-        self.is_users, self.is_raw = function is not None, self._function is None
+        self.is_users = function is not None
+        # Raw values have the columns of the data's layout, which those with gaps do not.
+        self.is_raw = self._function is None and not structure.incomplete
         self.size = self._apply(self._layout.as_matrix(structure.data)).shape[1]
-        self.labels = (
-            self._layout.labels if self.is_raw else [f"summary[{k}]" for k in range(self.size)]
-        )
+        if self._function is None:
+            self.labels = list(compress(self._layout.labels, ~structure.missing))
+        else:
+            self.labels = [f"summary[{k}]" for k in range(self.size)]
 
     def of_data(self, data: Mapping[str, Any]) -> np.ndarray:
         """Summaries (n, size) of observed data sets, which must be finite."""
         summaries = self(self._structure.data_matrix(data))
+        if np.isnan(summaries).any() and self._structure.incomplete:
+            raise ValueError(
+                "The summary of the observed data is not finite. The data have missing values, "
+                "which a `summary` or `sum_stat` gets as NaN: use np.nanmean or the like."
+            )
         if np.isnan(summaries).any() or not self.size:
             raise ValueError("The observed data or their summary are empty, or hold NaN or inf.")
         return summaries
 
     def __call__(self, outputs: np.ndarray) -> np.ndarray:
-        """Map (n, outputs) to (n, size). A run with NaN or inf in either becomes a NaN row."""
+        """Map (n, outputs) to (n, size).
+
+        A run with NaN or inf in its summary, or at an observed place, becomes a NaN row.
+        """
         summaries = np.full((len(outputs), self.size), np.nan)
-        finite = np.isfinite(outputs).all(1)
+        finite = (np.isfinite(outputs) | self._structure.missing).all(1)
         if finite.any():
             values = self._apply(outputs[finite])
             if values.shape[1] != self.size:
@@ -47,8 +63,8 @@ class Summary:
 
     def _apply(self, outputs: np.ndarray) -> np.ndarray:
         if self._function is None:
-            return outputs
-        named = self._layout.unpack(outputs)
+            return outputs[:, ~self._structure.missing] if self._structure.incomplete else outputs
+        named = self._layout.unpack(self._structure.with_gaps(outputs))
         single = next(iter(named.values())) if len(named) == 1 else None
         if isinstance(self._function, Batched):
             result = np.asarray(self._function.function(named if single is None else single), float)
@@ -85,17 +101,24 @@ def _changed_length(lengths: set[int]) -> ValueError:
 
 
 def _default_summary(structure: Structure) -> Callable[..., np.ndarray] | None:
-    data = {rv.name: rv.type() for rv in structure.observed}
+    data = {
+        rv.name: rv.type.clone(dtype="float64")() if rv in structure.incomplete else rv.type()
+        for rv in structure.observed
+    }
     statistics = [
         rv.owner.op.sum_stat(value) if isinstance(rv.owner.op, SimulatorRV) else value
         for rv, value in zip(structure.observed, data.values(), strict=True)
     ]
     if statistics == list(data.values()):
         return None
+    for k, rv in enumerate(structure.observed):
+        if rv in structure.incomplete and statistics[k] is data[rv.name]:
+            statistics[k] = statistics[k][~np.isnan(structure.data[rv.name])]
     function = LazyFunction(list(data.values()), [pt.as_tensor(s) for s in statistics])
 
     def summary(values: Any) -> np.ndarray:
-        arrays = values.values() if isinstance(values, dict) else [values]
+        given = values.values() if isinstance(values, dict) else [values]
+        arrays = map(np.asarray, given, (variable.dtype for variable in data.values()))
         return np.concatenate([_vector(part) for part in function(*arrays)])
 
     return summary
