@@ -43,6 +43,8 @@ PROGRAMS = {
     "namespace": "S = types.SimpleNamespace(k=KNOB)\ndef simulate(): S",
     "frame": "S = pd.DataFrame({'a': ['x'], 'b': [KNOB]})\ndef simulate(): S",
     "distribution": "S = stats.gamma(2, scale=KNOB)\ndef simulate(): S.rvs()",
+    "compiled": "import pytensor\nx = pytensor.tensor.dscalar()\n"
+    "f = pytensor.function([x], x * KNOB, mode='FAST_COMPILE')\ndef simulate(): f(1)",
     "interpolation": "S = interpolate.CubicSpline([0, 1], [0, KNOB])\ndef simulate(): S(0)",
 }
 PREAMBLE = (

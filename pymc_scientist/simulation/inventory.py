@@ -26,7 +26,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pytensor
 import xarray as xr
+from pytensor.compile import SharedVariable
+from pytensor.graph import Constant, Variable
+from pytensor.graph.traversal import graph_inputs
 
 from pymc_scientist.simulation.digests import code_digest, file_digest, read_code, text_digest
 
@@ -37,6 +41,7 @@ _LISTED_BY_KEY = 1024  # likewise for a mapping
 _INSTALLED = (sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _MOST_OBJECTS = 100_000
 _DEEPEST = 40
+_MAPPED = 2**28  # bytes, beyond which an array on disk counts as its file
 _PLAIN = (numbers.Number, np.generic, bytes, bytearray, range, slice, type(None), re.Pattern)
 _PRINTED = (*_PLAIN, datetime.date, datetime.timedelta, np.dtype)
 _NUMBERS = {bool, int, float}
@@ -169,7 +174,10 @@ class _Walk:
             self._homes |= {_package(getattr(function, "__module__", None))} - _KNOWN
         while self._todo:
             name, value, self._depth = self._todo.popleft()
-            self.items[name] = self._digest(name, value)
+            try:
+                self.items[name] = self._digest(name, value)
+            except Exception:  # such as a closed file; what it gives is left to the replays
+                self.items[name] = text_digest("unreadable", type(value).__name__)
             if not self._todo:
                 self._release_mentioned()
         self._add_named_files()
@@ -232,6 +240,8 @@ class _Walk:
             value = value.detach().cpu().to_dense().double().numpy()
         elif _package(type(value).__module__) in ("jax", "jaxlib") and hasattr(value, "__array__"):
             value = np.asarray(value)
+        if isinstance(value, np.memmap) and value.filename and value.nbytes > _MAPPED:
+            return text_digest(repr(value.shape), file_digest(str(value.filename)) or "")
         if isinstance(value, np.ma.MaskedArray):
             value = {"data": value.data, "mask": np.ma.getmaskarray(value)}
         elif isinstance(value, np.ndarray):
@@ -353,10 +363,7 @@ class _Walk:
         elif wrapped := [key for key in _WRAPPED if key in attributes]:
             attributes = {wrapped[0]: attributes[wrapped[0]]}
         elif package == "pytensor":
-            if hasattr(value, "get_value"):
-                attributes = {"value": value.get_value(borrow=True)}
-            else:  # the function of a wrapped Op
-                attributes = {k: v for k, v in attributes.items() if k.endswith("__fn")}
+            attributes = _symbolic_parts(value)
         elif package in {*_MACHINERY, *sys.stdlib_module_names} and not isinstance(
             value, SimpleNamespace | argparse.Namespace
         ):
@@ -368,6 +375,21 @@ class _Walk:
             if is_users
             else _library_name(kind.__module__, kind.__name__)
         )
+
+
+def _symbolic_parts(value: Any) -> dict[str, Any]:
+    """The graph and values behind a PyTensor variable or function, or a wrapped Op's function."""
+    if isinstance(value, Variable):
+        outputs = [value]
+    elif hasattr(value, "maker"):
+        outputs = [output.variable for output in value.maker.outputs]
+    else:
+        return {name: item for name, item in _attributes(value).items() if name.endswith("__fn")}
+    leaves = [v for v in graph_inputs(outputs) if isinstance(v, Constant | SharedVariable)]
+    return {
+        "graph": _key_text(pytensor.dprint(outputs, file="str")),
+        "values": [v.data if isinstance(v, Constant) else v.get_value(borrow=True) for v in leaves],
+    }
 
 
 def _key_text(key: Any) -> str:
