@@ -62,6 +62,9 @@ def sample(
     summary : callable
         Maps one data set (the array, or a dict by name where several variables are observed)
         to a vector. By default a ``pm.Simulator``'s ``sum_stat``, or the raw values.
+    table : mapping, DataFrame, or what `simulate` returns
+        Runs made elsewhere, by the model's variable names with the run axis first. Then
+        ``simulations`` counts new runs on top, and with 0 the simulator is never called.
     cores : int
         Simulate in this many local processes.
     executor : concurrent.futures.Executor, distributed.Client or "external"
@@ -128,7 +131,7 @@ class Fit:
         self.method: Method = find_method(method)
         self.method.check_options(options)
         self.options, self.engine_options = dict(options), EngineOptions()
-        shared = {"var_names": self.options.pop("var_names", None)}
+        shared = {name: self.options.pop(name, None) for name in ("var_names", "table")}
         if self.method.needs == "simulator":
             shared["summary"] = self.options.pop("summary", None)
             given = {name: self.options.pop(name) for name in ENGINE_OPTIONS if name in options}
@@ -155,7 +158,7 @@ class Fit:
             return method.function(self.problem, **supplied, **options)
         budget = options.pop("simulations", method.defaults.get("simulations"))
         if budget is not None or method.defaults.get("simulations") is not None:
-            budget = whole_number("simulations", budget)
+            budget = whole_number("simulations", budget, 1 if self.problem.table is None else 0)
         if "simulations" in method.defaults:
             options["simulations"] = budget
         rehearse_result(self.problem)
@@ -167,7 +170,7 @@ class Fit:
             key=self._key({**method.defaults, **options}),
         ) as engine:
             result = method.function(self.problem, **supplied, **options)
-        self.spending = Spending.of(engine, self.problem.summary.labels)
+        self.spending = Spending.of(engine, self.problem.summary.labels, self.problem.table)
         if isinstance(result, Estimator):
             result.bind(
                 self.problem, method.name, time.perf_counter() - self.started, self.spending

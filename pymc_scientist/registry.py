@@ -37,6 +37,7 @@ class Method:
     needs: Needs
     evidence: bool
     trains: bool
+    tables: bool = False
 
     @property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -58,11 +59,14 @@ class Method:
     @property
     def known_options(self) -> set[str]:
         """Its own options, and the shared ones that apply to it."""
-        simulating = ("simulations", "summary", *ENGINE_OPTIONS)
+        simulating = ("simulations", "summary", "table", *ENGINE_OPTIONS)
         return {*self.defaults, "var_names", *(simulating if self.needs == "simulator" else ())}
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Refuse an unknown or missing option, and a switch that is not True or False."""
+        if options.get("table") is not None and not self.tables:
+            able = ", ".join(repr(name) for name, m in sorted(_METHODS.items()) if m.tables)
+            raise ValueError(f"{self.name!r} cannot use a `table` of runs. These can: {able}.")
         if not self.passes_options_on:
             known = self.known_options | {"model", "draws", "chains", "random_seed", "progressbar"}
             check_keywords(self.name, options, extra=known)
@@ -78,7 +82,7 @@ _METHODS: dict[str, Method] = {}
 
 
 def register[F: Callable[..., Any]](
-    name: str, *, needs: Needs, evidence: bool = False, trains: bool = False
+    name: str, *, needs: Needs, evidence: bool = False, trains: bool = False, tables: bool = False
 ) -> Callable[[F], F]:
     """Add a method to the registry, as a decorator.
 
@@ -94,7 +98,11 @@ def register[F: Callable[..., Any]](
         Whether its `Draws` carry the log evidence.
     trains : bool
         Whether it returns an `Estimator` in place of draws, and so works with `train`.
+    tables : bool
+        Whether it reads ``problem.table``, and so takes ``table=``, also with ``simulations=0``.
     """
+    if tables and needs != "simulator":
+        raise ValueError("Only a method with needs='simulator' can use tables of runs.")
     one_of("need", needs, get_args(Needs))
     if not isinstance(name, str) or not name or "/" in name or name in _RESERVED:
         raise ValueError(f"{name!r} cannot name a method, as it must also name a result's group.")
@@ -106,7 +114,7 @@ def register[F: Callable[..., Any]](
                 f"The method {name!r} is already registered by "
                 f"{_METHODS[name].function.__module__}. Choose another name."
             )
-        _METHODS[name] = Method(name, function, needs, evidence, trains)
+        _METHODS[name] = Method(name, function, needs, evidence, trains, tables)
         return function
 
     return add
@@ -141,9 +149,9 @@ def methods() -> pd.DataFrame:
     Returns
     -------
     pandas.DataFrame
-        Indexed by name: what each ``needs``, whether it gives ``evidence`` and ``trains`` an
-        estimator, a ``description``, its ``options`` with their defaults, and its ``function``,
-        on which ``help`` explains the options.
+        Indexed by name: what each ``needs``, whether it gives ``evidence``, ``trains`` an
+        estimator and takes ``tables`` of runs, a ``description``, its ``options`` with their
+        defaults, and its ``function``, on which ``help`` explains the options.
     """
     for entry in _unloaded().values():
         try:
@@ -155,6 +163,7 @@ def methods() -> pd.DataFrame:
             "needs": method.needs,
             "evidence": method.evidence,
             "trains": method.trains,
+            "tables": method.tables,
             "description": (inspect.getdoc(method.function) or "").partition("\n")[0],
             "options": method.defaults,
             "function": method.function,

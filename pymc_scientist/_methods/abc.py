@@ -3,6 +3,8 @@
 Runs are made in slices and only the nearest are held, so memory does not grow with the budget.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from pymc_scientist.base.validation import number_between, require_memory
@@ -24,7 +26,7 @@ _RUNS_IN_SLICE = 100_000
 _VALUES_IN_SLICE = 2**23
 
 
-@register("abc", needs="simulator")
+@register("abc", needs="simulator", tables=True)
 def abc(
     problem: Problem,
     *,
@@ -53,11 +55,13 @@ def abc(
     if epsilon is not None and quantile is not None:
         raise ValueError("Give either `epsilon` or `quantile`, not both.")
     check_distance(distance, problem.observed)
-    wanted, limit = default_accepted(simulations), float(np.finfo(float).max)
+    table = problem.table_from_prior("abc")
+    total = simulations + (0 if table is None else len(table))
+    wanted, limit = default_accepted(total), float(np.finfo(float).max)
     if quantile is not None:
-        wanted = max(1, round(simulations * number_between("quantile", quantile, 0, 1)))
+        wanted = max(1, round(total * number_between("quantile", quantile, 0, 1)))
     if epsilon is not None:
-        wanted, limit = simulations, 0.0 if epsilon == 0 else number_between("epsilon", epsilon, 0)
+        wanted, limit = total, 0.0 if epsilon == 0 else number_between("epsilon", epsilon, 0)
     width = problem.layout.size + len(problem.observed)
     step = int(np.clip(_VALUES_IN_SLICE // width, 1000, _RUNS_IN_SLICE))
     # Learned summaries are learned again among the nearer runs, where they fit better.
@@ -65,17 +69,17 @@ def abc(
         is_long(len(problem.observed), problem.layout.size) and distance is None and epsilon is None
     )
     held = 5 * wanted if relearn else wanted
-    scaled = min(simulations, max(step, held * relearn))
+    scaled = min(total, max(step, held * relearn))
     require_memory(
-        peak_floats(problem, min(simulations, 2 * held + step), scaled, wanted),
+        peak_floats(problem, min(total, 2 * held + step), scaled, wanted),
         f"Accepting up to {wanted:,} runs of {len(problem.observed):,} values",
     )
 
-    runs = problem.prior_runs(min(step, simulations))
+    slices = _slices(problem, table, total, step)
+    runs = next(slices)
     metric = Metric(problem, runs, distance)
     parts = [_nearest(runs, metric(runs.summaries), held, limit)]
-    for done in range(step, simulations, step):
-        runs = problem.prior_runs(min(step, simulations - done))
+    for runs in slices:
         parts.append(_nearest(runs, metric(runs.summaries), held, limit))
         if sum(len(part) for part, _ in parts) > 2 * held:
             parts = [_nearest(*_joined(parts), held, limit)]
@@ -85,9 +89,7 @@ def abc(
         metric = Metric(problem, runs, distance)
         runs, distances = _nearest(runs, metric(runs.summaries), wanted, limit)
     if not len(runs):
-        raise ValueError(
-            f"None of {simulations:,} runs was accepted. Raise `epsilon`, or leave it out."
-        )
+        raise ValueError(f"None of {total:,} runs was accepted. Raise `epsilon`, or leave it out.")
 
     theta, log_weights = runs.theta, None
     if adjust:
@@ -95,12 +97,21 @@ def abc(
             problem, theta, metric.gaps(runs.summaries), np.ones(len(runs))
         )
     record = {
-        "acceptance_rate": len(runs) / simulations,
+        "acceptance_rate": len(runs) / total,
         "epsilon": distances.max() if epsilon is None else limit,
         "distance": ("accepted", distances),
         "unadjusted": (("accepted", "parameter"), runs.theta),
     }
     return Draws(theta, log_weights, record=record)
+
+
+def _slices(problem: Problem, table: Runs | None, total: int, step: int) -> Iterator[Runs]:
+    """The table's runs and then new ones, ``step`` at a time."""
+    for start in range(0, total, step):
+        parts = [] if table is None else [table[start : start + step]]
+        if missing := min(step, total - start) - sum(map(len, parts)):
+            parts.append(problem.prior_runs(missing))
+        yield parts[0] if len(parts) == 1 else Runs.join(parts)
 
 
 def _nearest(

@@ -27,7 +27,7 @@ from pymc_scientist.samplers.rejection import (
 from pymc_scientist.simulation.engine import Runs
 
 
-@register("smc_abc", needs="simulator")
+@register("smc_abc", needs="simulator", tables=True)
 def smc_abc(
     problem: Problem,
     *,
@@ -51,12 +51,17 @@ def smc_abc(
     """
     check_distance(distance, problem.observed)
     problem.compiled.prior.require_density()
-    _require_room(problem, simulations)
+    table = problem.table_from_prior("smc_abc")
+    history = [] if table is None else [table]
+    given = sum(map(len, history))
+    total = simulations + given
+    _require_room(problem, total)
     size = len(problem.is_integer)
     if rounds is None:
         rounds = int(np.clip(simulations // (100 * (size + 1)), 2, 10))
     batch = -(-simulations // whole_number("rounds", rounds))
-    history = [problem.prior_runs(batch)]
+    if given < batch:  # a table stands in for the first round, as far as it goes
+        history.append(problem.prior_runs(batch - given))
     history += problem.earlier_runs(10 * simulations, with_density=True)
     _require_room(problem, sum(map(len, history)) + problem.simulations_left)
     tolerances: list[float] = []
@@ -67,7 +72,7 @@ def smc_abc(
         metric = Metric(problem, Runs.join(history[len(history) // 2 :]), distance)
         known = distances if distance is not None else []  # only the default distance adapts
         distances = known + [metric(runs.summaries) for runs in history[len(known) :]]
-        wanted = min(simulations / 4, 3 * simulations**0.7) if last else max(batch / 3, 15 * size)
+        wanted = min(total / 4, 3 * total**0.7) if last else max(batch / 3, 15 * size)
         parts, tolerance = _accept(history, distances, int(wanted))
         accepted, weights = Runs.join(parts), _pooled_weights(parts, metric if adjust else None)
         tolerances.append(tolerance)

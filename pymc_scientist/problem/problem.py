@@ -15,9 +15,11 @@ from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.fingerprint import array_digest, fingerprint_of
 from pymc_scientist.problem.prior import PriorStream
+from pymc_scientist.problem.reach import require_data_in_reach
 from pymc_scientist.problem.rebuilding import rebuild
 from pymc_scientist.problem.sensitivity import require_sensitive_summary
 from pymc_scientist.problem.summaries import Summary
+from pymc_scientist.problem.table import read_table
 from pymc_scientist.simulation.engine import Engine, Runs
 from pymc_scientist.simulation.identity import Fingerprint
 from pymc_scientist.simulation.setup import Call, EngineOptions, open_engine
@@ -41,11 +43,16 @@ class Problem:
     var_names : sequence of str, optional
     summary : callable, optional
     progressbar : bool
+    table : optional
+        Runs made elsewhere, in any form that `pymc_scientist.sample` takes.
 
     Attributes
     ----------
     data : dict of str to ndarray
         The observed data, by variable.
+    table : Runs or None
+        The table's runs, for a method registered with ``tables=True``. Their ``proposal`` is
+        ``"prior"`` if they follow it, and otherwise ``"table"``, whose density is unknown.
     """
 
     def __init__(
@@ -56,6 +63,7 @@ class Problem:
         var_names: Sequence[str] | None = None,
         summary: Callable[..., Any] | None = None,
         progressbar: bool = False,
+        table: Any = None,
     ) -> None:
         self.users_model, self.needs, self.progressbar = model, needs, progressbar
         self.var_names = [var_names] if isinstance(var_names, str) else list(var_names or ())
@@ -72,6 +80,9 @@ class Problem:
         else:
             self.structure.require_forward_model()
             self.summary = Summary(self.structure, summary)
+        self.table: Runs | None = None
+        if table is not None:
+            self.table = read_table(table, model, self.compiled, self.summary)
         self._engine: Engine | None = None
         self.fingerprint: Fingerprint | None = None  # of the simulator, when it was last opened
 
@@ -172,6 +183,15 @@ class Problem:
         """How many more runs the budget allows."""
         return self.engine.remaining
 
+    def table_from_prior(self, method: str) -> Runs | None:
+        """`table`, for a method that needs prior draws; refuses a table from elsewhere."""
+        if self.table is not None and self.table.proposal != "prior":
+            raise UnsupportedModel(
+                f"{method!r} needs runs from the prior, and the table's parameters do not follow "
+                "it. Use 'auto' or 'nle', which learn the likelihood from runs of any origin."
+            )
+        return self.table
+
     def simulate(self, theta: np.ndarray) -> np.ndarray:
         """Run the simulator once at each row: (n, parameters) to (n, summaries).
 
@@ -259,6 +279,10 @@ class Problem:
         """Open the simulator for the length of one call of a method."""
         prior, simulator, call = self.compiled.prior, self.compiled.simulator, None
         key += array_digest(self.observed)
+        if self.table is not None:
+            key += array_digest(self.table.theta) + array_digest(
+                np.nan_to_num(self.table.summaries)
+            )
         require_sensitive_summary(self.summary, self.structure.data_layout, self.data)
         self.fingerprint = fingerprint_of(self.structure)
         if options.store is not None:
@@ -278,6 +302,12 @@ class Problem:
                 prior, self._engine.ledger.seed, simulator.has_black_box
             )
             try:
+                if self.table is not None:
+                    self._engine.count(self.table, charged=False)
+                    self._engine.require_success()
+                    if budget == 0:
+                        self._require_variation(_FAIR_TRIAL)
+                        require_data_in_reach(self.table, self.observed)
                 yield self._engine
                 self._engine.require_success()
                 self._require_variation(_FAIR_TRIAL)

@@ -20,9 +20,15 @@ from pymc_scientist.numerics.weights import (
     systematic_resample,
 )
 from pymc_scientist.problem.problem import Problem
+from pymc_scientist.problem.reach import (
+    reach_of,
+    require_data_in_reach,
+    require_posterior_in_reach,
+    require_typical,
+)
 from pymc_scientist.problem.structure import Structure
 from pymc_scientist.results.misspecification import check_data
-from pymc_scientist.simulation.engine import Engine
+from pymc_scientist.simulation.engine import Engine, Runs
 
 _FEW = 50  # an effective sample size below which a result draws a warning
 
@@ -239,12 +245,14 @@ class Spending:
     labels: list[str] = field(default_factory=list)  # of the summaries
     first_run_seconds: float = 0.0
     first_outputs: np.ndarray | None = None  # (n, outputs), the scale on which a replay is judged
+    reach: np.ndarray | None = None  # (2, parameters), where a table's runs were the only ones
 
     @classmethod
-    def of(cls, engine: Engine, labels: list[str]) -> "Spending":
+    def of(cls, engine: Engine, labels: list[str], table: Runs | None = None) -> "Spending":
         tally = engine.tally
         counts = {
             "simulations": tally.charged,
+            "simulations_from_table": 0 if table is None else len(table),
             "simulations_failed": tally.failed,
             "simulations_reused": tally.reused,
             "simulations_replayed": tally.replayed,
@@ -253,8 +261,16 @@ class Spending:
         failed = np.vstack(tally.failed_theta) if tally.failed else None
         typicality = Typicality.of(np.vstack(tally.earliest + tally.latest)) if tally.seen else None
         outputs = np.array(tally.first_outputs) if tally.first_run else None
+        reach = reach_of(table) if table is not None and tally.seen == len(table) else None
         return cls(
-            counts, failed, tally.first_run, typicality, labels, tally.first_run_seconds, outputs
+            counts,
+            failed,
+            tally.first_run,
+            typicality,
+            labels,
+            tally.first_run_seconds,
+            outputs,
+            reach,
         )
 
 
@@ -271,6 +287,12 @@ def annotate(
     tree["posterior"].attrs.update(
         method=method, random_seed=seed, sampling_time=seconds, **spending.counts
     )
+    if spending.reach is not None and summaries is None:
+        if problem.table is None:  # a loaded estimator has only the yardstick
+            require_typical(spending.typicality, problem.observed)
+        else:
+            require_data_in_reach(problem.table, problem.observed)
+        require_posterior_in_reach(spending.reach, problem.layout, tree["posterior"].data_vars)
     if spending.typicality is not None:
         summaries = problem.observed if summaries is None else summaries
         tree["misspecification"] = check_data(spending.typicality, summaries, spending.labels)

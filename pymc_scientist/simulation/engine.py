@@ -31,7 +31,7 @@ class Runs:
     summaries : ndarray, shape (n, summaries)
         The row of a failed run is NaN.
     proposal : str
-        ``"prior"``, or the name that the method gave.
+        ``"prior"``, ``"table"`` for a table from elsewhere, or the name that the method gave.
     log_proposal : ndarray, shape (n,)
         The log of the proposal's density over the prior's, up to a constant; NaN if unknown.
     """
@@ -170,7 +170,7 @@ class Engine:
         if request.proposal == "prior":
             log_proposal = np.zeros(len(summaries))
         runs = Runs(request.theta, summaries, request.proposal, log_proposal)
-        self._count(runs, request.charged)
+        self.count(runs, request.charged)
         return runs
 
     def _summaries(self, outputs: np.ndarray) -> np.ndarray:
@@ -223,7 +223,8 @@ class Engine:
             if len(watched) == WATCHED_RUNS and all(np.isfinite(w.outputs).all() for w in watched):
                 check_randomness(*watched)
 
-    def _count(self, runs: Runs, charged: bool) -> None:
+    def count(self, runs: Runs, charged: bool) -> None:
+        """Add runs to the tally, and if ``charged`` to what the budget has paid for."""
         tally = self.tally
         failed = runs.theta[np.isnan(runs.summaries).any(1)]
         tally.failed_theta.append(failed[: max(0, _FAILURES_KEPT - tally.failed)])
