@@ -173,11 +173,19 @@ def test_a_scan_that_captures_a_variable_is_refused():
         simulate(5, model)
 
 
-def test_a_failed_check_fails_only_its_own_run():
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        lambda a: pm.Truncated("y", pm.Exponential.dist(a), upper=3, observed=1.0),
+        lambda a: pm.Weibull("y", 2, a, observed=1.0),
+        lambda a: pm.ZeroInflatedPoisson("y", a, 2, observed=1),
+    ],
+)
+def test_an_invalid_parameter_fails_only_its_own_run(outcome):
     with pm.Model() as model:
-        pm.Truncated("y", pm.Exponential.dist(pm.Normal("rate", 1, 1)), upper=3, observed=1.0)
+        outcome(pm.Uniform("a", -0.5, 1))
     drawn = simulate(200, model)
-    assert np.array_equal(np.isnan(drawn["y"]), drawn["rate"] < 0)
+    assert np.array_equal(np.isnan(drawn["y"]), drawn["a"] < 0)
 
 
 def test_counts_held_as_floats():

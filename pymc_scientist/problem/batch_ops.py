@@ -252,7 +252,7 @@ class Loop(BatchOp):
         self.sets_shape = [not setters.isdisjoint(generators), *(v in setters for v in inputs)]
 
     def compute(self, state: BatchState, inputs: Sequence[Any]) -> list[np.ndarray]:
-        runs = []
+        runs: list[list[np.ndarray] | None] = []
         for row in range(len(state.failed)):
             generators = state.rng.spawn(self.generators) if self.generators else []
             values = [

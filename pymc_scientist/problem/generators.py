@@ -30,6 +30,10 @@ def draw(
         return _icar(rng, size, *parameters)
     if op.dtype.startswith("int") and any(np.isnan(value).any() for value in parameters):
         raise ValueError("An integer draw cannot pass on a NaN parameter.")
+    if isinstance(op, basic.CategoricalRV):
+        (chances,) = parameters
+        if np.any(chances < 0) or not np.allclose(chances.sum(-1), 1):
+            raise ValueError("The chances of the categories are invalid.")
     counts = _COUNTS.get(type(op), 0)
     whole = [np.asarray(value).astype(np.int64, copy=False) for value in parameters[:counts]]
     return op.rng_fn(rng, *whole, *parameters[counts:], size)
@@ -39,7 +43,7 @@ def _car(
     rng: Any,
     size: tuple[int, ...],
     mean: np.ndarray,
-    adjacency: np.ndarray,
+    adjacency: Any,
     alpha: np.ndarray,
     tau: np.ndarray,
     is_symmetric: np.ndarray,

@@ -8,20 +8,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import pymc as pm
-import pytensor.scalar as ps
-import pytensor.tensor as pt
 from pymc.distributions.custom import CustomDistRV
 from pymc.distributions.simulator import SimulatorRV
-from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import collect_default_updates
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Variable
-from pytensor.graph.traversal import ancestors, applys_between
+from pytensor.graph.traversal import applys_between
 from pytensor.scan.op import Scan
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_scientist.errors import UnsupportedModel
-from pymc_scientist.problem.graphs import copy_graph, is_generator, scalar_op
+from pymc_scientist.problem.graphs import copy_graph, is_generator
+from pymc_scientist.problem.validity import checked_inputs, is_formula
 
 
 def mend_draws(
@@ -35,10 +33,11 @@ def _mend(node: Apply, inputs: list[Variable]) -> Sequence[Variable] | None:
     if isinstance(node.op, Scan):
         return _with_updates(node.op, inputs)
     if isinstance(node.op, OpFromGraph):
+        inputs = checked_inputs(node, inputs) if is_formula(node.op) else inputs
         graph = node.op.fgraph.unfreeze()
         return mend_draws(graph.outputs, dict(zip(graph.inputs, inputs, strict=True)))
     if isinstance(node.op, RandomVariable) and not isinstance(node.op, SimulatorRV | CustomDistRV):
-        return _with_check(node.clone_with_new_inputs(inputs, strict=False))
+        return node.clone_with_new_inputs(checked_inputs(node, inputs), strict=False).outputs
     return None
 
 
@@ -64,45 +63,6 @@ def _with_updates(op: Scan, inputs: list[Variable]) -> list[Variable]:
     states, lengths = inputs[: op.nit_sot_arg_offset], op.outer_nitsot(inputs)
     outputs = loop(*states, *carried.values(), *lengths, *kept.values(), return_list=True)
     return outputs[: info.n_outer_outputs]
-
-
-def _with_check(node: Apply) -> list[Variable]:
-    """A draw that first tests the conditions which PyMC states for its parameters."""
-    rng, size, *parameters = node.inputs
-    conditions = _conditions_of(node)
-    if not conditions:
-        return node.outputs
-    if node.outputs[1].dtype.startswith("int"):
-        conditions += [abs(parameter) < 2.0**63 for parameter in parameters]
-    check = CheckParameterValue(f"The parameters of a {node.op.name} draw are invalid.")
-    first = check(parameters[0], *map(pt.all, conditions))
-    return node.clone_with_new_inputs([rng, size, first, *parameters[1:]]).outputs
-
-
-def _conditions_of(node: Apply) -> list[Variable]:
-    value = node.outputs[1].type()
-    try:
-        log_density = pm.logp(node.outputs[1], value, warn_rvs=False)
-    except NotImplementedError:
-        return []
-    conditions = [
-        condition
-        for check in applys_between(node.inputs, [log_density])
-        if isinstance(check.op, CheckParameterValue)
-        for condition in check.inputs[1:]
-        if value not in ancestors([condition], blockers=node.inputs)
-    ]
-    closed = copy_graph(conditions, _allow_equality, {v: v for v in node.inputs})
-    return [pt.as_tensor(condition) for condition in closed]
-
-
-def _allow_equality(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
-    """A Normal of no spread has no density, but it can be drawn from."""
-    if isinstance(scalar_op(node), ps.GT):
-        return [pt.ge(*inputs)]
-    if isinstance(scalar_op(node), ps.LT):
-        return [pt.le(*inputs)]
-    return None
 
 
 def require_explicit_inputs(model: pm.Model) -> None:

@@ -25,6 +25,7 @@ from pymc_scientist.problem.batch_ops import (
     is_users_op,
 )
 from pymc_scientist.problem.graphs import copy_graph, is_generator, ops_within
+from pymc_scientist.problem.validity import checked_inputs, is_formula
 
 
 def lower(
@@ -46,6 +47,7 @@ def lower(
         inputs = [copy_of(variable) for variable in node.inputs]
         results = [variable for variable in node.outputs if not is_generator(variable)]
         if isinstance(node.op, OpFromGraph) and not _loops(node):
+            inputs = checked_inputs(node, inputs) if is_formula(node.op) else inputs
             graph = node.op.fgraph.unfreeze()
             inner = [variable for variable in graph.outputs if not is_generator(variable)]
             lowered = lower(inner, dict(zip(graph.inputs, inputs, strict=True)), state)
