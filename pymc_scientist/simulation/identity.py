@@ -197,11 +197,9 @@ def agree(a: np.ndarray, b: np.ndarray, usual: np.ndarray | None = None) -> bool
     """
     if a.shape != b.shape:
         return False
-    usual = b[:0] if usual is None else usual[np.isfinite(usual).all(1)]
-    if len(usual) < 2:
+    if usual is None or len(usual) < 2:
         return np.allclose(a, b, rtol=1e-7, atol=0, equal_nan=True)
-    middle = np.median(usual, axis=0)
-    scale = np.median(abs(usual - middle), axis=0) + abs(
-        np.nan_to_num(b - middle, posinf=0, neginf=0)
-    )
-    return np.allclose(a, b, rtol=1e-14, atol=1e-5 * scale, equal_nan=True)
+    known = np.ma.masked_invalid(usual)  # failed runs, and gaps in the data
+    middle = np.ma.median(known, axis=0)
+    scale = np.ma.median(abs(known - middle), axis=0) + abs(np.ma.masked_invalid(b) - middle)
+    return np.allclose(a, b, rtol=1e-14, atol=1e-5 * np.ma.filled(scale, 0), equal_nan=True)
