@@ -4,9 +4,9 @@ import inspect
 from pathlib import Path
 
 import pymc_scientist as pms
-from pymc_scientist.estimators.likelihood import LikelihoodEstimator
-from pymc_scientist.estimators.posterior import NeuralPosterior
-from pymc_scientist.estimators.surfaces import Surrogate
+from pymc_scientist.estimators.gaussian_process import ProcessEstimator
+from pymc_scientist.estimators.likelihood import SurrogateEstimator
+from pymc_scientist.estimators.posterior import PosteriorEstimator
 
 PAGE = Path(__file__).with_name("api.md")
 INTERNAL = {
@@ -39,7 +39,12 @@ def build():
     parts += ["## Functions\n", *(entry(3, f.__name__, f) for f in public if inspect.isfunction(f))]
     parts += ["## Methods\n", *(entry(3, k, f) for k, f in pms.methods()["function"].items())]
     parts.append("## Classes\n")
-    for cls in [*filter(inspect.isclass, public), LikelihoodEstimator, Surrogate, NeuralPosterior]:
+    for cls in [
+        *filter(inspect.isclass, public),
+        SurrogateEstimator,
+        ProcessEstimator,
+        PosteriorEstimator,
+    ]:
         parts.append(entry(3, cls.__name__, cls))
         for name in vars(cls):
             member = getattr(cls, name)

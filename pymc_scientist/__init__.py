@@ -2,9 +2,11 @@
 
 from importlib import import_module
 
+from pymc_scientist.base.archive import stored
 from pymc_scientist.diagnostics.agreement import agreement
 from pymc_scientist.diagnostics.calibration import calibrate, verdict
 from pymc_scientist.diagnostics.prediction import predict
+from pymc_scientist.edits import accept_edit
 from pymc_scientist.errors import (
     MisspecificationWarning,
     PendingSimulations,
@@ -15,6 +17,7 @@ from pymc_scientist.errors import (
 from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.forward import simulate
 from pymc_scientist.inference import document_methods, sample, train
+from pymc_scientist.learning.protocols import Learner, Likelihood, Parameters, Spec, TrainingSet
 from pymc_scientist.loading import load
 from pymc_scientist.plots.densities import plot_posteriors, plot_prior
 from pymc_scientist.plots.fitting import (
@@ -45,15 +48,21 @@ __all__ = [
     "Estimator",
     "History",
     "LearnedPrior",
+    "Learner",
+    "Likelihood",
     "MisspecificationWarning",
+    "Parameters",
     "PendingSimulations",
     "Problem",
     "Runs",
     "SimulatorError",
+    "Spec",
     "Store",
     "StoreError",
     "Study",
+    "TrainingSet",
     "UnsupportedModel",
+    "accept_edit",
     "agreement",
     "batched",
     "calibrate",
@@ -75,6 +84,7 @@ __all__ = [
     "register",
     "sample",
     "simulate",
+    "stored",
     "train",
     "verdict",
 ]

@@ -45,7 +45,7 @@ def simulate(
     structure, simulator = compiled.structure, compiled.forward_model
     require_free_names(structure)
     rng = np.random.default_rng(seed)
-    theta = compiled.prior.sample(n, rng) if structure.parameters else np.empty((n, 0))
+    theta = compiled.sample_with_potentials(n, rng) if structure.parameters else np.empty((n, 0))
     outputs = run_forward(simulator, theta, options, seed, progressbar)
     values = structure.layout.unpack(theta[None]) | simulator.outputs.unpack(outputs[None])
     groups = {

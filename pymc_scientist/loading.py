@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pymc as pm
 
-from pymc_scientist.base.archive import read_archive
+from pymc_scientist.base.archive import UnknownRecord, read_archive
 from pymc_scientist.base.validation import check_keywords
 from pymc_scientist.estimators.estimator import Estimator
+from pymc_scientist.learning.plugins import installed_learners
+from pymc_scientist.registry import methods
 
 
 def load(
@@ -25,7 +28,7 @@ def load(
     path : str or Path
     model : pm.Model, optional
         For an estimator, the model that it was trained for; by default the one in context.
-        Any other is refused. If a black box's source has changed, it is run once to compare.
+        Any other is refused, and so is an edited simulator. One run is replayed to compare.
     summary : callable, optional
         The summary that it was trained with, if it is to answer for new data.
     **modules
@@ -36,10 +39,25 @@ def load(
     Estimator or LearnedPrior
     """
     check_keywords("load", modules, extra=("estimator", "embedding"))
-    content = read_archive(path)
+    content = read_with_plugins(path)
     if isinstance(content, Estimator):
         content.restore(pm.modelcontext(model), summary)
         content.restore_network(**modules)
     elif type(content).__name__ == "StudyState":
         raise ValueError(f"{path} holds a study. Resume it with `pms.Study.load`.")
     return content
+
+
+def read_with_plugins(path: str | os.PathLike[str]) -> Any:
+    """A file's content. Installed plugins are imported only if it holds a record of theirs."""
+    with suppress(UnknownRecord):
+        return read_archive(path)
+    installed_learners()
+    methods()
+    try:
+        return read_archive(path)
+    except UnknownRecord as unknown:
+        raise ValueError(
+            f"{path} holds the record {unknown.args[0]!r}, which no installed package defines. "
+            "Import the code that saved it, or upgrade pymc_scientist."
+        ) from None

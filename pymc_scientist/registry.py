@@ -25,6 +25,7 @@ _RESERVED = (
     "constant_data",
     "failed_runs",
     "misspecification",
+    "approximation_error",
 )
 
 

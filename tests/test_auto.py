@@ -1,7 +1,6 @@
 """Choosing among estimators on one pool of runs, in "auto" and "nle"."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import cases
 import numpy as np
@@ -11,12 +10,13 @@ from cases import fit, flat, train
 from scipy import stats
 
 import pymc_scientist as pms
-from pymc_scientist.estimators.candidate import Candidate
-from pymc_scientist.estimators.committee import Committee
-from pymc_scientist.numerics.components import Components
+from pymc_scientist.estimators.pooling import pool
+from pymc_scientist.learning.ensemble import Ensemble
+from pymc_scientist.learning.gaussian_process import SyntheticLikelihoodLearner
+from pymc_scientist.learning.stacking import calibrating_power, information, stacking_weights
 from pymc_scientist.numerics.exchangeability import exchangeable_trials
 from pymc_scientist.numerics.sparse_polynomial import SparsePolynomial, monomials
-from pymc_scientist.numerics.stacking import information, stacking_weights
+from pymc_scientist.sequential.arrays import SideTerms, spec_of
 
 
 def tables(*rivals):
@@ -30,14 +30,27 @@ def tables(*rivals):
 
 def test_the_true_likelihood_beats_narrow_wide_and_biased_ones():
     blocks = tables((0, 0.3), (0, 0.5), (0, 0.9), (0.3, 0.5))
-    assert list(stacking_weights(blocks)) == [0, 1, 0, 0]
+    assert list(stacking_weights(blocks, np.zeros(4, bool))) == [0, 1, 0, 0]
     # The mutual information; one run's score has a spread of about one.
     assert information(blocks)[1] == pytest.approx(np.log(5) / 2, abs=4 / np.sqrt(2048))
 
 
 def test_opposite_errors_are_averaged():
     # The weight estimates a shift whose error is 0.56 / sqrt(2048), over the gap between the two.
-    np.testing.assert_allclose(stacking_weights(tables((0.2, 0.5), (-0.2, 0.5))), 0.5, atol=0.13)
+    weights = stacking_weights(tables((0.2, 0.5), (-0.2, 0.5)), np.zeros(2, bool))
+    np.testing.assert_allclose(weights, 0.5, atol=0.13)
+
+
+def test_a_fallback_is_used_only_if_it_clearly_wins():
+    is_fallback = np.array([False, True])
+    assert list(stacking_weights(tables((0.2, 0.5), (-0.2, 0.5)), is_fallback)) == [1, 0]
+    assert list(stacking_weights(tables((0.4, 0.5), (0, 0.5)), is_fallback)) == [0, 1]
+
+
+def test_an_overconfident_likelihood_gets_the_power_that_calibrates_it():
+    right, narrow = zip(*tables((0, 0.5), (0, 0.25)), strict=True)
+    assert calibrating_power(list(right)) == 1
+    assert calibrating_power(list(narrow)) == pytest.approx(0.25, rel=4 * (2 / 2048) ** 0.5)
 
 
 def test_a_polynomial_keeps_only_the_terms_that_are_real():
@@ -113,27 +126,19 @@ def test_trials_with_a_hidden_common_cause_are_not_multiplied(method):
     case.check(fit(method, case.model, simulations=900), bias=0.1)
 
 
-@pytest.mark.parametrize("smooth", [True, False])
-def test_components_of_their_own_runs_are_no_sharper_than_those_of_new_ones(smooth):
-    rng = np.random.default_rng(0)
-    axis = np.linspace(-1, 1, 400) if smooth else rng.normal(size=400)
-    x = rng.normal(size=(2, 300, 1))
-    outputs = 2 * x * axis / np.linalg.norm(axis) + rng.normal(size=(2, 300, 400))
-    components, held_out = Components.fit(outputs[0], x[0])
-    own, new, seen = (
-        np.arctanh(abs(stats.pearsonr(points[:, 0], summaries[:, 0]).statistic))
-        for points, summaries in (
-            (x[0], held_out),
-            (x[1], components(outputs[1])),
-            (x[0], components(outputs[0])),
-        )
+def test_declared_trials_that_differ_by_their_place_are_refused():
+    with pytest.raises(pms.UnsupportedModel, match="iid=True"):
+        fit("nle", cases.line().model, iid=True, simulations=300)
+
+
+def test_the_public_likelihood_has_no_penalty_outside_the_training_region():
+    case = cases.black_box(pms.batched(cases.noisy), prior_sd=10.0)
+    fitted = train("nle", case.model, simulations=1000, estimator="gaussian")
+    theta = np.array([1.0, -2.0])
+    np.testing.assert_allclose(
+        fitted.log_likelihood({"theta": theta}), stats.norm.logpdf(1, theta, 0.5), 0.2, 0.1
     )
-    error = 300**-0.5  # of a correlation, on Fisher's scale
-    assert own == pytest.approx(new, abs=3 * 2**0.5 * error)
-    if smooth:  # filtering leaves next to nothing of the axis's noise
-        assert new == pytest.approx(np.arcsinh(2), abs=3 * error)
-    else:
-        assert seen > new + 3 * 2**0.5 * error
+    assert fitted.terms.truncation.log_weight(theta[:, None])[1] < -4
 
 
 def test_a_long_noisy_curve_loses_nothing_to_its_summaries(tmp_path):
@@ -149,7 +154,7 @@ def test_a_long_noisy_curve_loses_nothing_to_its_summaries(tmp_path):
     )
     train("nle", model, simulations=1000).save(tmp_path / "nle")
     loaded = pms.load(tmp_path / "nle", model=model)
-    assert isinstance(loaded.features.reduction, Components)
+    assert loaded.record["choice"] == "elementwise"
     cases.Case(model, moments).check(loaded.sample(random_seed=0, progressbar=False), bias=0.2)
 
 
@@ -159,7 +164,17 @@ def test_few_runs_find_a_speck_of_the_prior(method, budget):
     case.check(fit(method, case.model, simulations=budget), bias=0.35)
 
 
-def test_a_gaussian_process_stays_out_where_the_noise_is_not_gaussian():
+@pytest.mark.parametrize("jump", [0, 2])
+def test_the_gaussian_process_declines_noise_that_is_not_gaussian(jump):
+    problem, rng = pms.Problem(cases.black_box().model), np.random.default_rng(0)
+    spec = spec_of(problem, 150)
+    x = rng.normal(spec.prior.values[:150] + jump * rng.choice([-1, 1], (150, 1)), 0.3)
+    data = pms.TrainingSet(spec.prior[:150], x, x[:, :0], spec)
+    fitted = SyntheticLikelihoodLearner().fit(data, rng, final=False, previous=None)
+    assert (fitted is None) == bool(jump)
+
+
+def test_a_network_wins_on_few_runs_where_the_noise_is_not_gaussian():
     with pm.Model() as model:
         pm.Bernoulli("y", pm.Beta("p", 1, 1), observed=1)
     result = fit("auto", model, simulations=200)
@@ -191,30 +206,24 @@ def test_a_simulator_that_mostly_fails_gets_more_prior_runs():
 
 
 @dataclass
-class Bump(Candidate):
+class Bump(pms.Likelihood):
     centre: float
     constant: float
 
-    def table(self, problem, theta, summaries):
-        return self.constant + stats.norm.logpdf(theta, self.centre, 0.1)
+    def log_prob(self, parameters, x):
+        return self.constant + stats.norm.logpdf(parameters.values, self.centre, 0.1)
 
 
 @pytest.mark.parametrize(("centre", "spread"), [(0.02, 0.1), (1.0, np.hypot(1, 0.1))])
 def test_leaders_that_disagree_are_mixed_rather_than_averaged(centre, spread):
     problem, rng = pms.Problem(cases.black_box(prior_sd=30.0).model), np.random.default_rng(0)
-    members = {
-        name: Bump(sign * centre, 40 * sign, scaler=None, success=None)
-        for name, sign in (("left", -1), ("right", 1))
-    }
-    contest = SimpleNamespace(
-        finalists=lambda: members,
-        standings=SimpleNamespace(weights=dict.fromkeys(members, 0.5)),
-        pool=SimpleNamespace(region=None),
-    )
-    committee, theta = Committee.of(problem, contest, rng), np.linspace(-3, 3, 2001)
-    moments, _ = cases.on_grid(lambda t: committee.surrogate(problem, t[:, None]), theta=theta)
-    assert committee.disagreement == pytest.approx(20 * centre, rel=0.15, abs=0.25)
-    assert abs(moments["theta"][0]) < 0.3 * spread  # each member's normaliser has its own error
+    members = {"left": Bump(-centre, -40), "right": Bump(centre, 40)}
+    pooled = pool(problem, Ensemble(members, np.full(2, 0.5)), SideTerms(), 10**6, rng)
+    theta = np.linspace(-3, 3, 2001)
+    moments, _ = cases.on_grid(lambda t: pooled.log_factor(t[:, None]), theta=theta)
+    assert pooled.disagreement == pytest.approx(20 * centre, rel=0.15)
+    assert pooled.error == pytest.approx(3**0.5 * centre / spread, rel=0.15)
+    assert abs(moments["theta"][0]) < 0.15 * spread  # each member's normaliser has its own error
     assert moments["theta"][1] == pytest.approx(spread, rel=0.05)
 
 

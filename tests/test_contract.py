@@ -1,5 +1,8 @@
 """What every registered method promises."""
 
+import re
+from pathlib import Path
+
 import arviz as az
 import cases
 import numpy as np
@@ -108,6 +111,24 @@ def test_awkward_models_without_likelihood(method, make):
         assert np.all(flat(result, "inner") < flat(result, "outer"))
 
 
+@pytest.mark.parametrize("method", LIKELIHOOD_FREE)
+def test_a_potential_of_the_parameters_multiplies_the_posterior(method):
+    budget, bias = BUDGETS[method]
+    model = cases.black_box(pms.batched(cases.noisy)).model
+    with model:
+        pm.Potential("pull", -1.5 * model["theta"] ** 2)
+    cases.Case(model, {"theta": (0.5, 8**-0.5)}).check(fit(method, model, simulations=budget), bias)
+
+
+def test_built_in_methods_use_only_what_problem_documents():
+    documented = {k for k, v in vars(pms.Problem).items() if v.__doc__ and k not in ("engine",)}
+    documented |= {"data", "table", "var_names", "progressbar"}
+    package = Path(pms.__file__).parent
+    for file in [*package.glob("_methods/*.py"), *package.glob("sequential/*.py")]:
+        used = set(re.findall(r"(?<![.\w])problem\.(\w+)", file.read_text()))
+        assert used <= documented, file.name
+
+
 @pytest.mark.parametrize("method", METHODS.index)
 def test_bad_input_is_refused_before_any_run(method):
     simulator = cases.Counted()
@@ -123,7 +144,7 @@ def test_bad_input_is_refused_before_any_run(method):
             with pytest.raises(ValueError, match=r"simulations|summary"):
                 fit(method, model, **bad)
         with model:
-            pm.Potential("pull", -(model["theta"] ** 2))
+            pm.Potential("pull", -(model["y"] ** 2).sum())
         with pytest.raises(pms.UnsupportedModel, match=r"'pull'.*nuts"):
             fit(method, model)
     else:

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from contextlib import nullcontext
 
 import cases
 import numpy as np
@@ -83,8 +84,8 @@ def test_loading_runs_no_code_and_checks_the_version(tmp_path):
         return tmp_path / "file"
 
     header = {"format": "pymc_scientist archive", "version": 1}
-    with pytest.raises(ValueError, match="version 2"):
-        pms.load(write(header | {"version": 2}))
+    with pytest.raises(ValueError, match="version 3"):
+        pms.load(write(header | {"version": 3}))
     with pytest.raises(ValueError, match="damaged"):
         pms.load(write(header | {"content": {"class": "Path", "fields": {}}}))
     with pytest.raises(ValueError, match="damaged"):
@@ -122,29 +123,45 @@ def test_log_prob_is_normalised_on_bounded_and_integer_supports():
         assert set(flat(fitted.sample({"y": 1e6}, **QUIET), "n").ravel()) <= {1, 2, 3, 4}
 
 
-@pytest.mark.parametrize("embedding", [None, "set"])
-def test_raw_values_need_no_summary(embedding):
-    result = fit("npe", cases.signal().model, simulations=20_000, embedding=embedding, steps=1200)
+def test_raw_values_need_no_summary():
+    result = fit("npe", cases.signal().model, simulations=20_000, steps=1200)
     cases.signal().check(result, bias=0.15)
 
 
-@pytest.mark.parametrize("embedding", ["series", torch.nn.Sequential(torch.nn.Linear(40, 3))])
-def test_a_series_is_summarised(embedding):
-    def series(rng, rho, size):
+class SignAfterSize(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(1, 2)
+
+    def forward(self, x):
+        return self.head(10 * (x[:, 1:].sign() * (x[:, :-1].abs() - 0.7).tanh()).mean(1)[:, None])
+
+
+@pytest.mark.parametrize("embedding", [None, "set", "series", SignAfterSize()])
+def test_an_embedding_learns_what_no_regression_sees(embedding):
+    """A value's sign follows the size of the one before, which leaves no trace in any moment."""
+    shape = (40, 2) if embedding == "set" else (40,)
+
+    def size_of(x):
+        return 4 * stats.norm.cdf(abs(x)) - 3  # uniform between -1 and 1
+
+    def draw(rng, rho, size):
         x = rng.normal(size=size)
-        for t in range(1, size[1]):
-            x[:, t] += rho[:, 0] * x[:, t - 1]
+        rho = np.reshape(rho, (-1, *[1] * (x.ndim - 1)))
+        is_positive = rng.random(x[..., 1:].shape) < (1 + rho * size_of(x[..., :-1])) / 2
+        x[..., 1:] = abs(x[..., 1:]) * np.where(is_positive, 1, -1)
         return x
 
-    x = series(np.random.default_rng(1), np.array([[0.4]]), (1, 40))[0]
+    x = draw(np.random.default_rng(1), 0.5, (1, *shape))[0]
     with pm.Model() as model:
-        pm.Simulator("x", pms.batched(series), pm.Uniform("rho", -0.8, 0.8), observed=x)
-    rho = np.linspace(-0.8, 0.8, 801)
+        pm.Simulator("x", pms.batched(draw), pm.Uniform("rho", -0.9, 0.9), observed=x)
+    signs = (np.sign(x[..., 1:]) * size_of(x[..., :-1])).ravel()
     moments, _ = cases.on_grid(
-        lambda r: -0.5 * np.square(x[1:] - r[:, None] * x[:-1]).sum(1), rho=rho
+        lambda r: np.log1p(r[:, None] * signs).sum(1), rho=np.linspace(-0.9, 0.9, 801)
     )
-    result = fit("npe", model, simulations=8000, embedding=embedding, steps=400)
-    cases.Case(model, moments).check(result, bias=0.3)
+    result = fit("npe", model, simulations=8000, embedding=embedding, steps=1500)
+    with pytest.raises(AssertionError) if embedding is None else nullcontext():
+        cases.Case(model, moments).check(result, bias=0.35)
 
 
 def test_rounds_find_a_narrow_posterior_and_refuse_new_data():

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from pymc_scientist.base.layout import Layout, Slot
-from pymc_scientist.estimators.rounds import default_rounds, round_totals
 from pymc_scientist.numerics.ridge import Ridge
 from pymc_scientist.numerics.weights import normalise, systematic_resample
+from pymc_scientist.sequential.schedule import default_rounds, round_totals
 
 
 @given(arrays(float, st.integers(1, 30), elements=st.floats(-1e4, 1e4)), st.integers(1, 200))

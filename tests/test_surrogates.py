@@ -9,9 +9,9 @@ from cases import fit, flat, mean_and_sd, train
 from scipy import stats
 
 import pymc_scientist as pms
-from pymc_scientist.estimators.search import latin_hypercube
 from pymc_scientist.numerics import gp_fitting
 from pymc_scientist.numerics.gaussian_process import LOG_NOISE_RANGE, trend_features
+from pymc_scientist.sequential.acquisition import latin_hypercube
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +122,7 @@ def test_a_correlation_may_change_with_the_parameters():
     case = cases.Case(model, cases.on_grid(log_posterior, theta=np.linspace(-1.5, 1.5, 1001))[0])
     surrogate = train("bolfi", model, simulations=1000)
     case.check(surrogate.sample(random_seed=0, progressbar=False), bias=0.3)
-    surrogate.reading.drift = None
+    surrogate.surrogate.link.variance_slopes = None
     with pytest.raises(AssertionError, match="mean off"):
         case.check(surrogate.sample(random_seed=0, progressbar=False), bias=0.3)
 
@@ -136,12 +136,18 @@ def test_noise_that_overshoots_its_limit_is_pulled_back():
     assert model.noise_weights.grad.item() == pytest.approx(-10, rel=0.01)
 
 
-def test_bolfi_says_when_the_noise_is_not_bell_shaped():
+def test_bolfi_recovers_or_refuses_where_the_noise_is_not_gaussian():
     model = cases.black_box(
-        lambda rng, t, size: rng.normal(t + rng.choice([-2, 2]), 0.2, size)
+        lambda rng, t, size: rng.normal(t + rng.choice([-2, 2]), 0.2, size), observed=[0.3]
     ).model
-    with pytest.warns(UserWarning, match=r"y\[0\] is far from Gaussian"):
-        fit("bolfi", model, simulations=150, draws=100)
+    result = fit("bolfi", model, simulations=400)
+    assert result["bolfi"]["likelihood"] == "network"
+    theta = flat(result, "theta")
+    # The exact modes are at -1.63 and 2.21, with 76% of the mass in the first.
+    assert np.mean((abs(theta + 1.63) < 0.6) | (abs(theta - 2.21) < 0.6)) > 0.9
+    assert np.mean(theta < 0) == pytest.approx(0.76, abs=0.15)
+    with pytest.raises(pms.UnsupportedModel, match=r"y\[0\] is far from it.*'auto'"):
+        fit("bolfi", model, simulations=90)
 
 
 def test_bolfi_reduces_long_outputs():
@@ -180,19 +186,21 @@ def test_noise_features_do_not_spoil_lfire():
 def test_bad_options_cost_no_simulation():
     simulator = cases.Counted()
     model = cases.black_box(simulator).model
-    for method, options in (
-        ("bolfi", {"acquisition": "lbc"}),
-        ("bolfi", {"kernel": "exp"}),
-        ("bolfi", {"simulations": 5}),
-        ("bolfi", {"simulations": 10**6}),
-        ("bolfi", {"sampler": "nuts"}),
-        ("lfire", {"simulations": 100}),
-        ("lfire", {"mode": "gird"}),
-        ("npe", {"estimator": "flwo"}),
-        ("npe", {"device": "nowhere"}),
-        ("nle", {"rounds": 0}),
+    for method, options, cause in (
+        ("bolfi", {"acquisition": "lbc"}, "acquisition 'lbc'"),
+        ("bolfi", {"kernel": "exp"}, "form='discrepancy'"),
+        ("bolfi", {"simulations": 5}, "`simulations`.*at least"),
+        ("bolfi", {"simulations": 10**6}, "`simulations`.*at most"),
+        ("bolfi", {"sampler": "nuts"}, "sampler 'nuts'"),
+        ("lfire", {"simulations": 100}, "`simulations`.*at least"),
+        ("lfire", {"mode": "gird"}, "mean 'grid'"),
+        ("npe", {"estimator": "flwo"}, "mean 'flow'"),
+        ("npe", {"device": "nowhere"}, "device 'nowhere'"),
+        ("auto", {"device": "meta"}, "device 'meta'"),  # it holds tensors, but cannot train
+        ("auto", {"embedding": "sets"}, "mean 'set'"),
+        ("nle", {"rounds": 0}, "`rounds`"),
     ):
-        with pytest.raises(ValueError, match=r"`|Choose from|device"):
+        with pytest.raises(ValueError, match=cause):
             fit(method, model, **options)
     assert simulator.calls == 0
 

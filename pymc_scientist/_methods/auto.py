@@ -1,108 +1,132 @@
-"""Likelihood-free inference that chooses for itself.
+"""Simulation-based inference that chooses for itself.
 
-The problem's size and the budget decide which estimators enter. They learn from one pool of runs,
-held-out runs weigh them, and their agreement about the data decides how the best are combined.
+    p(theta | x) is proportional to p(theta) prod_k q_k(x | theta) ** w_k
+
+Several learners fit likelihoods q_k to one training set, in rounds that close in on the data. Each
+round is first held out, and gives the weights w_k.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pymc_scientist.estimators.committee import Committee
-from pymc_scientist.estimators.contest import Contest, Standings
-from pymc_scientist.estimators.entrants import Entrants
 from pymc_scientist.estimators.estimator import Estimator
-from pymc_scientist.estimators.rounds import default_rounds, round_totals
+from pymc_scientist.estimators.likelihood import LikelihoodEstimator
+from pymc_scientist.learning.ensemble import Ensemble
+from pymc_scientist.learning.gaussian_process import SyntheticLikelihoodLearner
+from pymc_scientist.learning.plugins import with_outside_learners
+from pymc_scientist.learning.posterior import PosteriorLearner, PosteriorRatioLearner
+from pymc_scientist.learning.protocols import Learner
+from pymc_scientist.learning.stacking import information
 from pymc_scientist.numerics.density import Recipe
-from pymc_scientist.numerics.stacking import information
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.problem.trials import independent_trials
 from pymc_scientist.registry import find_method, register
 from pymc_scientist.results.datatree import Draws
+from pymc_scientist.samplers.surrogate import check_sampler
+from pymc_scientist.sequential.arrays import spec_of, total_runs
+from pymc_scientist.sequential.learners import likelihood_learners
+from pymc_scientist.sequential.loop import Outcome, run_rounds
+from pymc_scientist.sequential.proposals import TemperedPosterior
+from pymc_scientist.sequential.schedule import default_rounds, first_runs, round_totals
 
-_FEWEST_FOR_A_CONTEST = 75
-_MOST_FOR_A_PROCESS = 200
-_FEWEST_FOR_A_POSTERIOR = 500
-_PARAMETERS_FOR_A_PROCESS = 10
-_PARAMETERS_TO_TEMPER = 30
+_FEWEST_TO_VALIDATE = 75  # runs
+_MOST_TO_TEMPER = 30  # parameters
 
 
-@register("auto", needs="simulator")
+@register("auto", needs="simulator", evidence=True, trains=True, tables=True)
 def auto(
-    problem: Problem, *, rng: np.random.Generator, simulations: int = 5000
+    problem: Problem,
+    *,
+    rng: np.random.Generator,
+    simulations: int = 5000,
+    learners: Sequence[Learner] = (),
+    embedding: Any = None,
+    device: str = "cpu",
+    sampler: str = "tempered",
 ) -> Estimator | Draws:
-    """Lets held-out runs choose among estimators; its record has the ``choice`` and ``reason``.
+    """Fits several likelihoods to the same runs, and lets held-out runs weigh them.
+
+    Its record has the ``choice`` and the ``reason``. It gives evidence where it has learned a
+    likelihood of the raw data.
 
     Parameters
     ----------
     simulations : int
+    learners : sequence of Learner
+        Your own, to compete beside the built-in and the installed ones.
+    embedding, device
+        As for ``npe``. With an embedding, a posterior network that reads it competes too.
+    sampler : {"tempered", "mcmc", "importance", "nested"}
     """
-    if (forced := _only_method(problem, simulations)) is not None:
-        return _hand_over(problem, simulations, rng, *forced)
-    trials = independent_trials(problem.structure, problem.summary.is_raw, None)
-    makers = Entrants(problem, Recipe("auto", "autoregressive", curved=True), trials, rng)
-    entrants = makers.likelihoods()
-    if simulations >= _FEWEST_FOR_A_POSTERIOR:
-        entrants["posterior"] = makers.posterior
-    if simulations <= _MOST_FOR_A_PROCESS and problem.layout.size <= _PARAMETERS_FOR_A_PROCESS:
-        entrants["process"] = makers.process
+    network = Recipe("auto", "autoregressive", device=device, curved=True)
+    posterior = PosteriorLearner(Recipe("auto", "mixture", embedding, device=device).check())
+    check_sampler(sampler)
+    other = None if learners else _only_method(problem, total_runs(problem, simulations))
+    if other is not None:
+        options = {"rng": rng, "embedding": embedding, "device": device, "sampler": sampler}
+        return _hand_over(problem, *other, options | {"simulations": simulations})
+
+    spec = spec_of(problem, simulations)
     totals = round_totals(problem, simulations, default_rounds(simulations))
-    contest = Contest.hold(problem, entrants, totals, rng, "auto")
-    committee = Committee.of(problem, contest, rng)
-    committee.notes = _record(committee, contest.standings)
-    return committee
+    posterior.check(spec)
+    built_in = likelihood_learners(problem, network, iid=None)
+    built_in += [PosteriorRatioLearner(posterior), SyntheticLikelihoodLearner()]
+    rivals = [each for each in with_outside_learners(built_in, learners) if each.applies(spec)]
+    proposal, start = TemperedPosterior(totals, "auto"), first_runs(problem, totals, focus=True)
+    outcome = run_rounds(problem, spec, rivals, proposal, start, rng)
+
+    weights = np.array([outcome.validation.weights.get(name, 1.0) for name in outcome.fits])
+    ensemble = Ensemble(outcome.fits, weights / weights.sum())
+    notes = _record(ensemble, outcome)
+    return LikelihoodEstimator.after(outcome, ensemble, rng, sampler=sampler, notes=notes)
 
 
-def _record(committee: Committee, standings: Standings) -> dict[str, Any]:
-    names, chosen = standings.names, list(committee.members)
-    weights = dict(zip(chosen, committee.weights, strict=True))
+def _record(ensemble: Ensemble, outcome: Outcome) -> dict[str, Any]:
+    validation, weights = (
+        outcome.validation,
+        dict(zip(ensemble.members, ensemble.weights, strict=True)),
+    )
+    names = list(dict.fromkeys([*validation.names, *weights]))
+    scores = information(validation.tables) if validation.runs else []
+    if not validation.runs:
+        reason = "No other learner applied to this problem at this budget."
+    elif weights.keys() != validation.weights.keys():
+        reason = "With all the runs in, a leader's assumptions failed, and it was left out."
+    else:
+        who = "It" if len(weights) == 1 else "Together they"
+        reason = f"{who} did best of {len(names)} learners on {validation.runs} held-out runs."
     return {
-        "choice": " + ".join(chosen),
-        "reason": _reason(committee, standings),
+        **next(iter(ensemble.members.values())).notes,
+        "choice": " + ".join(weights),
+        "reason": reason,
         "candidate": ("candidate", names),
         "weight": ("candidate", [weights.get(name, 0.0) for name in names]),
-        "information": (
-            "candidate",
-            information(standings.tables) if standings.runs else np.full(len(names), np.nan),
-        ),
-        "disagreement": committee.disagreement,
+        "information": ("candidate", np.r_[scores, np.full(len(names) - len(scores), np.nan)]),
     }
 
 
-def _reason(committee: Committee, standings: Standings) -> str:
-    if not standings.runs:
-        return "No rival applied to this problem at this budget."
-    if committee.members.keys() != standings.weights.keys():
-        return "With all the runs in, a leader's assumptions failed, and it was left out."
-    verdict = f"did best of {len(standings.names)} candidates on {standings.runs} held-out runs"
-    if len(committee.members) == 1:
-        return f"It {verdict}."
-    gap = f"Their means lie {committee.disagreement:.2f} standard deviations apart"
-    pooling = "likelihoods are averaged" if committee.agrees else "posteriors are mixed"
-    return f"Together they {verdict}. {gap}, so their {pooling}."
-
-
 def _only_method(problem: Problem, simulations: int) -> tuple[str, str] | None:
-    """The method and the reason, where there can be no contest."""
+    """The method and the reason, where learners cannot be compared."""
     size = problem.layout.size
-    if not problem.compiled.prior.has_density:
+    if not problem.prior_has_density:
         return "abc", "The prior has no density, and only rejection needs none."
-    if simulations < _FEWEST_FOR_A_CONTEST and size <= _PARAMETERS_FOR_A_PROCESS:
-        return "bolfi", f"{simulations} runs are too few to judge on, but serve a Gaussian process."
-    if size > _PARAMETERS_TO_TEMPER:
+    if simulations < _FEWEST_TO_VALIDATE and size <= SyntheticLikelihoodLearner.most_parameters:
+        return "bolfi", f"{simulations} simulations are too few for validation, so BOLFI is used."
+    if size > _MOST_TO_TEMPER:
         return "npe", f"With {size} parameters, drawing from a network beats sampling a likelihood."
     return None
 
 
 def _hand_over(
-    problem: Problem, simulations: int, rng: np.random.Generator, choice: str, reason: str
+    problem: Problem, choice: str, reason: str, options: dict[str, Any]
 ) -> Estimator | Draws:
     method = find_method(choice)
-    supplied = {"rng": rng} if "rng" in method.parameters else {}
-    answer = method.function(problem, simulations=simulations, **supplied)
+    answer = method.function(
+        problem, **{k: v for k, v in options.items() if k in method.parameters}
+    )
     decision = {"choice": choice, "reason": reason}
     if isinstance(answer, Draws):
-        answer.record = {**answer.record, **decision}
-    else:
-        answer.notes |= decision
-    return answer
+        return replace(answer, record={**answer.record, **decision})
+    return replace(answer, notes=answer.notes | decision)

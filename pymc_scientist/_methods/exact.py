@@ -17,12 +17,10 @@ from pymc_scientist.results.datatree import Draws
 @register("exact", needs="likelihood", evidence=True)
 def exact(problem: Problem, *, draws: int, chains: int, rng: np.random.Generator) -> Draws:
     """The closed-form posterior and evidence of a linear-Gaussian model. Refuses any other."""
-    function, size = problem.compiled.whitened_residuals, problem.layout.size
-    require_memory(6 * size * (size + problem.structure.data_layout.size), "The closed form")
-
-    def residuals(theta: np.ndarray) -> np.ndarray:
-        parts = function(len(theta), *problem.layout.unpack(theta).values(), *problem.data.values())
-        return np.hstack([part.reshape(len(theta), -1) for part in parts])
+    size, residuals = problem.layout.size, problem.linear_residuals
+    outputs = sum(values.size for values in problem.data.values())
+    require_memory(6 * size * (size + outputs), "The closed form")
+    residuals(np.zeros((1, size)))  # refuses any other model
 
     # Differences of an affine map are exact at any step; the prior's scale keeps rounding small.
     pilot = problem.sample_prior(64, np.random.default_rng(0))

@@ -1,35 +1,43 @@
 """Likelihood-free inference by ratio estimation (Thomas and others, 2022).
 
-At each parameter value, a logistic regression between runs at that value and runs from the
-prior predictive gives log p(data | theta) / p(data). A Gaussian process smooths these values.
+    log p(x | theta) / p(x) = the log odds that x came from theta, and not from the prior predictive
+
+At each parameter value a logistic regression on the summaries x, of shape (summaries,), gives
+those odds. A Gaussian process smooths these values.
 
 Only the prior predictive near the data matters, so after a pilot from the prior it is drawn by
 importance sampling, which puts many more of its runs there.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
 from pymc_scientist.base.validation import one_of, require_memory, whole_number
 from pymc_scientist.errors import UnsupportedModel
-from pymc_scientist.estimators.likelihood import check_sampler
-from pymc_scientist.estimators.readings import RatioReading
-from pymc_scientist.estimators.rounds import Region
-from pymc_scientist.estimators.search import latin_hypercube, require_few_parameters, search
-from pymc_scientist.estimators.surfaces import Inputs, Surrogate
+from pymc_scientist.estimators.gaussian_process import ProcessEstimator
+from pymc_scientist.learning.gaussian_process import Inputs, ProcessLikelihood
+from pymc_scientist.learning.ratio import FEWEST_RUNS, RatioLearner
 from pymc_scientist.numerics.acquisition import Acquisition
 from pymc_scientist.numerics.features import Features
 from pymc_scientist.numerics.mixture import GaussianMixture
-from pymc_scientist.numerics.success import SuccessModel
+from pymc_scientist.numerics.reduction import is_long
 from pymc_scientist.numerics.weights import normalise
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
 from pymc_scientist.samplers.rejection import Metric, adjusted, propose
+from pymc_scientist.samplers.surrogate import check_sampler
+from pymc_scientist.sequential.acquisition import (
+    Acquiring,
+    latin_hypercube,
+    require_few_parameters,
+    round_numbers,
+)
+from pymc_scientist.sequential.arrays import spec_of
+from pymc_scientist.sequential.loop import Start, run_rounds
 from pymc_scientist.simulation.engine import Runs
 
-_FEWEST_RUNS = 10  # that succeed at a point, for a classifier
-_MOST_SUMMARIES = 16  # beyond which they are reduced
+_MOST_SUMMARIES = 16  # beyond which their products would be too many features
 _MARGINAL = "lfire marginal"
 
 
@@ -48,7 +56,7 @@ def lfire(
     xi: float = 0.01,
     batch_size: int | None = None,
     sampler: str = "tempered",
-) -> Surrogate:
+) -> ProcessEstimator:
     """Likelihood ratios from sparse logistic regressions, which also pick the useful summaries.
 
     Parameters
@@ -82,7 +90,7 @@ def lfire(
     if n_theta is None:
         n_theta = max(20, int(np.sqrt(2 * simulations / size)))
     n_marginal = whole_number("n_marginal", n_marginal, 50)
-    n_theta = whole_number("n_theta", n_theta, _FEWEST_RUNS)
+    n_theta = whole_number("n_theta", n_theta, FEWEST_RUNS)
     whole_number("simulations", simulations, n_marginal + (3 * size + 5) * n_theta)
     require_memory(6 * simulations * (size + len(problem.observed)), f"{simulations:,} runs")
 
@@ -97,8 +105,9 @@ def lfire(
     if (missing := min(missing, problem.simulations_left)) > 0:
         theta, log_proposal = propose(problem, rough.widened(2.2), missing, 0.15, rng)
         marginal.append(problem.run_round(theta, _MARGINAL, log_proposal))
-    inputs = Inputs.of(problem, focus=propose(problem, rough.widened(2), 1000, 1e-9, rng)[0])
-    fitter = _Fitter.against(problem, marginal or [pilot], inputs, degree, rng)
+    spec = spec_of(problem, simulations)
+    inputs = Inputs.of(spec.prior.values, propose(problem, rough.widened(2), 1000, 1e-9, rng)[0])
+    learner = _learner_against(problem, marginal or [pilot], inputs, degree)
 
     points, box = problem.simulations_left // n_theta, None
     if mode == "grid" and points >= 2**size:
@@ -112,15 +121,18 @@ def lfire(
     if len(start):
         history.append(problem.run_round(np.repeat(start, n_theta, axis=0), "lfire start"))
     each = n_theta if mode == "surrogate" else simulations  # a grid leaves nothing to acquire
-    surrogate = search(
-        problem, history, fitter, rule, rng, name="lfire", runs_a_point=each, batch_size=batch_size
-    )
-    surrogate.sampler, surrogate.box, surrogate.notes = sampler, box, fitter.notes()
-    _check_scatter(surrogate, np.array([estimate[0] for estimate in fitter.estimates]))
-    return surrogate
+    proposal = Acquiring("lfire", rule, each, batch_size, truncates=False)
+    outcome = run_rounds(problem, spec, [learner], proposal, Start(history), rng)
+
+    surrogate, notes = outcome.fits[learner.name], learner.notes(spec.labels)
+    _check_scatter(surrogate, notes["parameters"][1])
+    rounds = round_numbers(outcome.history, "lfire")[Runs.join(outcome.history).ok]
+    notes["round"] = ("point", rounds[list(learner.estimates)])
+    terms = replace(outcome.terms, box=box)
+    return ProcessEstimator(surrogate=surrogate, terms=terms, sampler=sampler, notes=notes)
 
 
-def _check_scatter(surrogate: Surrogate, theta: np.ndarray) -> None:
+def _check_scatter(surrogate: ProcessLikelihood, theta: np.ndarray) -> None:
     """Near the peak, the classifiers should agree with the smooth surface through them."""
     prediction = surrogate.process.predict(surrogate.inputs(theta))
     peak = np.argsort(prediction.mean[:, 0])[-max(3, len(theta) // 4) :]
@@ -156,101 +168,16 @@ def _grid(
     return theta[np.isfinite(problem.log_prior(theta))], box
 
 
-@dataclass
-class _Fitter:
-    """Estimates the log ratio at each new point, and fits the surrogate to all of them."""
-
-    problem: Problem
-    features: Features
-    reference: np.ndarray
-    weights: np.ndarray
-    degree: int
-    rng: np.random.Generator
-    inputs: Inputs
-    log_success: float  # of the prior predictive
-    penalty: float | None = None
-    rounds_seen: int = 0
-    # For each point: parameters, round, log ratio, accuracy, surviving features.
-    estimates: list[tuple[np.ndarray, int, float, float, np.ndarray]] = field(default_factory=list)
-
-    @classmethod
-    def against(
-        cls,
-        problem: Problem,
-        marginal: list[Runs],
-        inputs: Inputs,
-        degree: int,
-        rng: np.random.Generator,
-    ) -> "_Fitter":
-        runs = Runs.join(marginal)
-        weights = np.concatenate([len(r) * normalise(-r.log_proposal) for r in marginal])
-        if runs.ok.sum() < 2 * _FEWEST_RUNS:
-            raise UnsupportedModel("Too few runs succeeded for 'lfire'. Raise `simulations`.")
-        long = len(problem.observed) > max(_MOST_SUMMARIES, 2 * problem.layout.size)
-        ok, kept = runs[runs.ok], weights[runs.ok]
-        features, reference = Features.fit(ok.summaries, inputs.scaler(ok.theta), reduce=long)
-        log_success = float(np.log(kept.sum() / weights.sum()))
-        return cls(
-            problem, features, reference, kept / kept.sum(), degree, rng, inputs, log_success
-        )
-
-    def _estimate(self, runs: Runs, round_: int) -> None:
-        from pymc_scientist.numerics.logistic_ratio import Contrast, cross_validate
-
-        observed, contrasts = self.features(self.problem.observed[None])[0], []
-        changes = np.flatnonzero(np.any(runs.theta[1:] != runs.theta[:-1], axis=1)) + 1
-        for rows in np.split(np.arange(len(runs)), changes):
-            if len(rows := rows[runs.ok[rows]]) >= _FEWEST_RUNS:
-                own = self.features(runs.summaries[rows])
-                contrast = Contrast.between(
-                    own, self.reference, self.weights, observed, self.degree
-                )
-                contrasts.append((runs.theta[rows[0]], contrast))
-        if contrasts and self.penalty is None:
-            nearest = sorted((c for _, c in contrasts), key=lambda c: abs(c.observed).sum())
-            self.penalty = cross_validate(nearest[:3])
-        for theta, contrast in contrasts:
-            self.estimates.append((theta, round_, *contrast.estimate(self.penalty or 0)))
-
-    def __call__(
-        self, history: list[Runs], previous: Surrogate | None, region: Region | None
-    ) -> Surrogate | None:
-        """The ``region`` is not needed, as the pilot has already set the focus."""
-        from pymc_scientist.numerics.gp_fitting import fit_gaussian_processes
-
-        for k in range(self.rounds_seen, len(history)):
-            acquired = [runs.proposal == "lfire" for runs in history[: k + 1]]
-            self._estimate(history[k], sum(acquired) * acquired[-1])
-        self.rounds_seen, size = len(history), self.problem.layout.size
-        if len(self.estimates) < size + 3:
-            return None
-        theta, _, log_ratio, *_ = map(np.array, zip(*self.estimates, strict=True))
-        # Far below the peak, a classifier is extrapolating: all it knows is that the ratio is low.
-        depth = np.maximum(np.quantile(log_ratio, 0.9) - log_ratio - 5 - size, 0)
-        eased = 15 * np.log1p(depth / 15)
-        y = (log_ratio + depth - eased - self.log_success)[:, None]
-        inputs, doubt = self.inputs(theta), 1 + eased**2 / 2
-        if previous is not None:
-            return replace(previous, process=previous.process.conditioned(inputs, y, doubt))
-        iterations = 25 if self.problem.simulations_left > len(history[-1]) / 4 else 80
-        process = fit_gaussian_processes(
-            inputs, size, y, self.rng, noise_factor=doubt, iterations=iterations
-        )
-        runs = Runs.join(history)
-        success = SuccessModel.fit(self.inputs.scaler(runs.theta), runs.ok, self.rng)
-        return Surrogate(self.inputs, process, RatioReading(), ["log ratio"], None, success)
-
-    def notes(self) -> dict[str, object]:
-        from pymc_scientist.numerics.logistic_ratio import feature_names
-
-        theta, rounds, log_ratio, accuracy, kept = map(np.array, zip(*self.estimates, strict=True))
-        names = feature_names(self.features.names(self.problem.summary.labels), self.degree)
-        return {
-            "parameters": (("point", "parameter"), theta),
-            "round": ("point", rounds),
-            "log_ratio": ("point", log_ratio),
-            "accuracy": ("point", accuracy),
-            "feature": ("feature", names),
-            "survival": ("feature", kept.mean(0)),
-            "penalty": self.penalty,
-        }
+def _learner_against(
+    problem: Problem, marginal: list[Runs], inputs: Inputs, degree: int
+) -> RatioLearner:
+    """With the weighted runs of the prior predictive as its reference."""
+    runs = Runs.join(marginal)
+    weights = np.concatenate([len(part) * normalise(-part.log_proposal) for part in marginal])
+    if runs.ok.sum() < 2 * FEWEST_RUNS:
+        raise UnsupportedModel("Too few runs succeeded for 'lfire'. Raise `simulations`.")
+    reduce = is_long(len(problem.observed), problem.layout.size, _MOST_SUMMARIES)
+    ok, kept = runs[runs.ok], weights[runs.ok]
+    features, reference = Features.fit(ok.summaries, inputs.scaler(ok.theta), reduce=reduce)
+    log_success = float(np.log(kept.sum() / weights.sum()))
+    return RatioLearner(features, reference, kept / kept.sum(), log_success, inputs, degree)

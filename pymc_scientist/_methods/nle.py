@@ -1,27 +1,31 @@
 """Neural likelihood estimation, in rounds (Papamakarios and others, 2019).
 
-A likelihood is learned without bias from any proposal, so each round draws from a flattened
-posterior. The network is then trained on the runs in a wide region around that posterior, where
-it can spend all its precision. Held-out runs choose whether it models the whole output, one trial
-of it, or a few learned summaries.
+    maximise sum_i log q(x_i | theta_i)
+    p(theta | x) is proportional to p(theta) q(x | theta)
+
+with x_i of shape (outputs,) and theta_i of shape (parameters,). The fit is right under any
+proposal, so each round draws from a flattened posterior, and the network is trained on the runs
+in a wide region around it. Held-out runs choose what it models: the whole output, one trial or
+element of it, or a few learned summaries.
 """
 
 from typing import Any
 
 import numpy as np
 
-from pymc_scientist.estimators.contest import Contest
-from pymc_scientist.estimators.entrants import Entrants
-from pymc_scientist.estimators.likelihood import check_sampler
-from pymc_scientist.estimators.neural_likelihood import NeuralLikelihood
-from pymc_scientist.estimators.rounds import default_rounds, round_totals
+from pymc_scientist.estimators.likelihood import LikelihoodEstimator
 from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.problem import Problem
-from pymc_scientist.problem.trials import independent_trials
 from pymc_scientist.registry import register
+from pymc_scientist.samplers.surrogate import check_sampler
+from pymc_scientist.sequential.arrays import spec_of, total_runs
+from pymc_scientist.sequential.learners import likelihood_learners
+from pymc_scientist.sequential.loop import run_rounds
+from pymc_scientist.sequential.proposals import Amortised, TemperedPosterior
+from pymc_scientist.sequential.schedule import default_rounds, first_runs, round_totals
 
 
-@register("nle", needs="simulator", trains=True)
+@register("nle", needs="simulator", evidence=True, trains=True, tables=True)
 def nle(
     problem: Problem,
     *,
@@ -33,7 +37,7 @@ def nle(
     steps: int | None = None,
     device: str = "cpu",
     sampler: str = "tempered",
-) -> NeuralLikelihood:
+) -> LikelihoodEstimator:
     """A network for the likelihood, trained in rounds; handles counts, failures and trials.
 
     Parameters
@@ -43,9 +47,10 @@ def nle(
         By default 6; under 300 simulations, as many as they allow up to 10. With 1 the estimator
         serves any data set.
     iid : bool, optional
-        Whether the rows of the data are independent trials given the parameters. Then each row
-        is a training pair, and their likelihoods multiply. By default this is read from the
-        model's graph; for a black box, held-out runs decide, given more than one round.
+        Whether the rows of the data are independent and identically distributed given the
+        parameters, with no covariates. Then each row is a training pair, and their likelihoods
+        multiply; it is refused if the runs contradict it. By default this is read from the model's
+        graph, and for a black box held-out runs decide.
     estimator : {"auto", "gaussian", "autoregressive", "mixture", "flow"} or callable
         As for ``npe``. Here the Gaussian fit is a sparse polynomial. "auto" chooses between it
         and an autoregressive mixture, both of which treat counts as discrete.
@@ -53,17 +58,22 @@ def nle(
         As for ``npe``.
     sampler : {"tempered", "mcmc", "importance", "nested"}
     """
-    recipe = Recipe(estimator, "autoregressive", None, steps, device, curved=True).check()
+    network = Recipe(estimator, "autoregressive", None, steps, device, curved=True).check()
     check_sampler(sampler)
-    problem.compiled.prior.require_density()
-    trials = independent_trials(problem.structure, problem.summary.is_raw, iid)
-    rounds = default_rounds(simulations) if rounds is None else rounds
-    entrants = Entrants(problem, recipe, trials, rng).likelihoods(seek_trials=iid is None)
-    if iid:
-        entrants.pop("reduced", None)
-    totals = round_totals(problem, simulations, rounds)
-    [fitted] = Contest.hold(problem, entrants, totals, rng, "nle").finalists(1).values()
-    assert isinstance(fitted, NeuralLikelihood)
-    fitted.amortised, fitted.sampler = rounds == 1, sampler
-    fitted.notes = {**fitted.density.losses, "trials": fitted.trials}
-    return fitted
+    problem.require_prior_density()
+    if rounds is None:
+        rounds = default_rounds(total_runs(problem, simulations))
+    focus = rounds != 1
+    spec, totals = spec_of(problem, simulations), round_totals(problem, simulations, rounds)
+    learners = likelihood_learners(problem, network, iid)
+    learners = [learner for learner in learners if learner.applies(spec)] or learners[:1]
+    proposal = (TemperedPosterior if focus else Amortised)(totals, "nle")
+    start = first_runs(problem, totals, focus=focus)
+    if not focus and len(learners) > 1:
+        start = start.holding_out(1)
+    outcome = run_rounds(problem, spec, learners, proposal, start, rng, most_leaders=1)
+    ((choice, likelihood),) = outcome.fits.items()
+    notes = {"trials": 1, **likelihood.notes, "choice": choice}
+    return LikelihoodEstimator.after(
+        outcome, likelihood, rng, sampler=sampler, amortised=not focus, notes=notes
+    )

@@ -1,24 +1,29 @@
-"""Neural posterior estimation: a density of the parameters given the data, by maximum likelihood.
+"""Neural posterior estimation: a density of the parameters given the data.
 
-Later rounds draw from the prior cut down to a region around the posterior (Deistler and others,
-2022). Inside that region the proposal is still the prior, so the loss needs no correction.
+    maximise sum_i log q(theta_i | x_i)
+
+with theta_i of shape (parameters,) from the prior, and x_i of shape (outputs,). Later rounds draw
+from the prior truncated to a region around the posterior (Deistler and others, 2022). Inside that
+region the proposal is still the prior, so the loss needs no correction.
 """
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pymc_scientist.estimators.posterior import NeuralPosterior, PosteriorModel
-from pymc_scientist.estimators.rounds import Region, draw_roughly, next_round, round_totals
+from pymc_scientist.estimators.posterior import PosteriorEstimator
+from pymc_scientist.learning.posterior import PosteriorLearner
 from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.fingerprint import array_digest
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
-from pymc_scientist.simulation.engine import Runs
+from pymc_scientist.sequential.arrays import spec_of
+from pymc_scientist.sequential.loop import run_rounds
+from pymc_scientist.sequential.proposals import TruncatedPrior
+from pymc_scientist.sequential.schedule import first_runs, round_totals
 
 
-@register("npe", needs="simulator", trains=True)
+@register("npe", needs="simulator", trains=True, tables=True)
 def npe(
     problem: Problem,
     *,
@@ -29,7 +34,7 @@ def npe(
     embedding: Any = None,
     steps: int | None = None,
     device: str = "cpu",
-) -> NeuralPosterior:
+) -> PosteriorEstimator:
     """A network for the posterior. Trained in one round, it serves any data set.
 
     Parameters
@@ -49,26 +54,15 @@ def npe(
     device : str
         Where to train, such as "cuda".
     """
-    recipe = Recipe(estimator, "mixture", embedding, steps, device)
-    PosteriorModel.check(problem, recipe)
-    totals = round_totals(problem, simulations, rounds)
-    history = [problem.prior_runs(totals[0])]
+    learner = PosteriorLearner(Recipe(estimator, "mixture", embedding, steps, device).check())
+    problem.require_prior_density()
+    spec, totals = spec_of(problem, simulations), round_totals(problem, simulations, rounds)
+    learner.check(spec)
+    problem.table_from_prior("npe")
     # A region is only known to hold the posterior of the very summaries that it was cut for.
-    proposal = f"prior truncated for {array_digest(problem.observed)[:12]}"
-    if rounds > 1:
-        history += problem.earlier_runs(10 * simulations, proposals=("prior", proposal))
-    fitted = NeuralPosterior(PosteriorModel.fit(problem, Runs.join(history), recipe, rng))
-    while rounds > 1:  # ends when the budget does
-        theta = fitted.draw_inside(problem, problem.observed[None], 4000, rng)[0]
-        inside = partial(
-            Region.around(problem.to_unconstrained(theta, rng), rng).log_weight, problem
-        )
-        if count := next_round(problem, totals):
-            points = draw_roughly(problem, inside, count, rng)[:count]
-            history.append(problem.run_round(problem.from_unconstrained(points), proposal))
-        runs = Runs.join(history)
-        fitted.posterior = PosteriorModel.fit(problem, runs[inside(runs.theta) > -3], recipe, rng)
-        if not problem.simulations_left:
-            break
-    fitted.amortised, fitted.notes = rounds == 1, dict(fitted.posterior.density.losses)
-    return fitted
+    proposal = TruncatedPrior(totals, f"prior truncated for {array_digest(problem.observed)[:12]}")
+    start = first_runs(problem, totals, focus=rounds > 1, proposals=("prior", proposal.name))
+    (posterior,) = run_rounds(problem, spec, [learner], proposal, start, rng).fits.values()
+    return PosteriorEstimator(
+        posterior=posterior, amortised=rounds == 1, notes=dict(posterior.density.losses)
+    )

@@ -1,22 +1,28 @@
 """Neural ratio estimation: one classifier gives p(data | theta) / p(data) for any data.
 
-The classifier tells simulated pairs from pairs whose parameters were drawn afresh. Those come
-from the linear-Gaussian fit, whose ratio to the prior is known and is added back.
+    log r(theta, x) = log q(theta | x) + the classifier's log odds - log p(theta)
+
+with theta of shape (parameters,) and x of shape (outputs,). The classifier tells simulated pairs
+from pairs whose parameters were drawn afresh from q, a linear-Gaussian fit of the posterior.
 """
 
 from typing import Any
 
 import numpy as np
 
-from pymc_scientist.estimators.likelihood import check_sampler
-from pymc_scientist.estimators.posterior import NeuralRatio, PosteriorModel
-from pymc_scientist.estimators.rounds import round_totals
+from pymc_scientist.estimators.posterior import RatioEstimator
+from pymc_scientist.learning.posterior import PosteriorLearner
 from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
+from pymc_scientist.samplers.surrogate import check_sampler
+from pymc_scientist.sequential.arrays import spec_of
+from pymc_scientist.sequential.loop import run_rounds
+from pymc_scientist.sequential.proposals import Amortised
+from pymc_scientist.sequential.schedule import first_runs, round_totals
 
 
-@register("nre", needs="simulator", trains=True)
+@register("nre", needs="simulator", trains=True, tables=True)
 def nre(
     problem: Problem,
     *,
@@ -26,7 +32,7 @@ def nre(
     steps: int | None = None,
     device: str = "cpu",
     sampler: str = "tempered",
-) -> NeuralRatio:
+) -> RatioEstimator:
     """A classifier for the likelihood-to-evidence ratio, which serves any data set.
 
     Parameters
@@ -36,11 +42,14 @@ def nre(
         As for ``npe``.
     sampler : {"tempered", "mcmc", "importance", "nested"}
     """
-    recipe = Recipe("auto", "ratio", embedding, steps, device)
-    PosteriorModel.check(problem, recipe)
+    learner = PosteriorLearner(Recipe("auto", "ratio", embedding, steps, device).check())
     check_sampler(sampler)
-    runs = problem.prior_runs(round_totals(problem, simulations, rounds=1)[0])
-    posterior = PosteriorModel.fit(problem, runs, recipe, rng)
-    return NeuralRatio(
-        posterior, amortised=True, notes=dict(posterior.density.losses), sampler=sampler
+    problem.require_prior_density()
+    spec, totals = spec_of(problem, simulations), round_totals(problem, simulations, rounds=1)
+    learner.check(spec)
+    problem.table_from_prior("nre")
+    proposal, start = Amortised(totals, "nre"), first_runs(problem, totals, focus=False)
+    (posterior,) = run_rounds(problem, spec, [learner], proposal, start, rng).fits.values()
+    return RatioEstimator(
+        posterior=posterior, amortised=True, notes=dict(posterior.density.losses), sampler=sampler
     )

@@ -27,7 +27,7 @@ def nuts(
         Passed to ``pm.sample``, such as ``tune``, ``target_accept`` and ``cores``.
     """
     check_keywords("nuts", options, pm.sample, pm.NUTS, BaseHMC, extra=_STEP_NAMES)
-    problem.structure.require_no_point_mass()
+    problem.require_pymc_sampler(from_prior_draws=False)
     return pm.sample(
         draws,
         chains=chains,

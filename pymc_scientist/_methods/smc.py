@@ -5,16 +5,11 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
-from pymc.distributions.multivariate import CARRV, ICARRV
 from scipy.special import logsumexp
 
 from pymc_scientist.base.validation import check_keywords
-from pymc_scientist.errors import UnsupportedModel
-from pymc_scientist.problem.gaps import working_priors
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
-
-_SPATIAL = (CARRV, ICARRV)
 
 
 @register("smc", needs="likelihood", evidence=True)
@@ -30,7 +25,7 @@ def smc(
     """
     kernel = options.get("kernel", pm.smc.kernels.IMH)
     check_keywords("smc", options, pm.sample_smc, kernel, pm.smc.kernels.SMC_KERNEL)
-    _require_faithful_draws(problem)
+    problem.require_pymc_sampler(from_prior_draws=True)
     result = pm.sample_smc(
         draws,
         chains=chains,
@@ -55,26 +50,6 @@ def smc(
         log_evidence_se=float(by_chain.std(ddof=1) / np.sqrt(chains)) if chains > 1 else np.nan,
     )
     return result
-
-
-def _require_faithful_draws(problem: Problem) -> None:
-    """PyMC's SMC takes its forward draws to follow its prior density."""
-    structure = problem.structure
-    structure.require_no_point_mass()
-    causes = {
-        "ignore the transform of": problem.compiled.prior.constrained,
-        "ignore the data above": structure.below_data,
-        "do not follow the density of": [
-            *working_priors(structure.free, structure.data),
-            *(v for v in structure.free + structure.observed if isinstance(v.owner.op, _SPATIAL)),
-        ],
-    }
-    for cause, variables in causes.items():
-        if variables:
-            raise UnsupportedModel(
-                f"PyMC's SMC starts from forward draws, which {cause} {variables[0].name!r}. "
-                "Use 'tempered' or 'nuts'."
-            )
 
 
 def _padded(values: np.ndarray, chains: int) -> np.ndarray:

@@ -50,7 +50,7 @@ def smc_abc(
         As for ``abc``.
     """
     check_distance(distance, problem.observed)
-    problem.compiled.prior.require_density()
+    problem.require_prior_density()
     table = problem.table_from_prior("smc_abc")
     history = [] if table is None else [table]
     given = sum(map(len, history))

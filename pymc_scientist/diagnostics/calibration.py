@@ -103,7 +103,7 @@ def calibrate(
     else:
         answered, posteriors, alarms = _refit(fit, data, layout, draws, options, rng, progressbar)
         truth = truth[answered]
-    prior = kept(problem.sample_prior(max(len(truth), 20_000), rng))
+    prior = kept(problem.compiled.sample_with_potentials(max(len(truth), 20_000), rng))
     report = _report(problem, layout, kept(truth), posteriors, prior, rng)
     report["misspecification"] = xr.Dataset({"flagged": ("dataset", np.array(alarms, bool))})
     return report
@@ -164,14 +164,17 @@ def _fresh_runs(
     rng: np.random.Generator,
     progressbar: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    simulator, theta = problem.compiled.simulator, problem.sample_prior(count, rng)
+    simulator, theta = (
+        problem.compiled.simulator,
+        problem.compiled.sample_with_potentials(count, rng),
+    )
     data = run_forward(simulator, theta, options, resolve_seed(rng), progressbar)
     ok = np.isfinite(problem.summary(data) if problem.needs == "simulator" else data).all(1)
     if ok.sum() < 5:
         raise UnsupportedModel(
             f"Only {ok.sum()} of {count} simulations succeeded. Raise `datasets`."
         )
-    return theta[ok], data[ok]
+    return theta[ok], problem.structure.with_gaps(data[ok])
 
 
 def _report(

@@ -1,1 +1,1 @@
-"""What `train` returns: fitted surrogates and networks that can be sampled and saved."""
+"""Fitted likelihoods and posteriors tied to their model: what `train` returns."""

@@ -170,7 +170,8 @@ class Estimator:
         if compiled is not problem.compiled:
             now = Problem(problem.users_model, var_names=problem.var_names)
             self.provenance.require_same_model(now)
-            problem = problem.with_data(now.data)
+            return problem.with_data(now.data)
+        self.provenance.require_same_model(problem)
         return problem
 
     def problem_for(self, observed: Mapping[str, Any] | None, progressbar: bool = False) -> Problem:
@@ -178,7 +179,8 @@ class Estimator:
         problem = self._current(progressbar)
         if observed is not None:
             problem = problem.with_data(observed)
-        if np.array_equal(problem.structure.data_matrix(problem.data)[0], self.provenance.data):
+        data = problem.structure.data_matrix(problem.data)[0]
+        if np.array_equal(data, self.provenance.data, equal_nan=True):
             problem.observed = self.provenance.summaries
         else:
             self.require_amortised()

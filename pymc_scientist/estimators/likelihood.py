@@ -1,46 +1,43 @@
-"""Estimators of a likelihood, or of its ratio to the evidence, and the samplers for them."""
+"""Estimators whose posterior is the prior times a learned likelihood or ratio."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
-from pymc_scientist.base.validation import check_keywords, one_of
+from pymc_scientist.base.archive import stored
+from pymc_scientist.base.validation import check_keywords
 from pymc_scientist.estimators.estimator import Estimator
-from pymc_scientist.estimators.rounds import Region, draw_roughly
+from pymc_scientist.estimators.pooling import Pooled, pool
+from pymc_scientist.learning.elementwise import ElementwiseLearner
+from pymc_scientist.learning.imputation import Imputer
+from pymc_scientist.learning.protocols import Likelihood
 from pymc_scientist.numerics.mixture import GaussianMixture
-from pymc_scientist.numerics.moves import Mover, Population
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.results.datatree import Draws
-from pymc_scientist.samplers.posterior import (
-    LogLikelihood,
-    default_particles,
-    importance_draws,
-    posterior_target,
-    run_tempering,
-    tempered_draws,
-)
-
-_FLATTENING = 0.5  # proposals follow the likelihood to this power
-_SWEEPS = 40  # bounds the moves a rung: a surrogate is dearer to evaluate than most likelihoods
+from pymc_scientist.samplers.posterior import LogLikelihood, posterior_target, run_tempering
+from pymc_scientist.samplers.surrogate import Effort, draw_from
+from pymc_scientist.sequential.arrays import SideTerms, parameters_of
+from pymc_scientist.sequential.loop import Outcome
 
 
 @dataclass(kw_only=True, repr=False)
-class LikelihoodEstimator(Estimator):
-    """An estimator whose posterior is the prior times `surrogate`."""
+class SurrogateEstimator(Estimator):
+    """An estimator that is sampled: its posterior is the prior times `log_factor`."""
 
     sampler: str = "tempered"
-    region: Region | None = None  # outside which it was not trained
+    terms: SideTerms = field(default_factory=SideTerms)
 
-    def surrogate(self, problem: Problem, theta: np.ndarray) -> np.ndarray:
-        """The log likelihood of ``problem.observed``, up to a constant: (n, parameters) to (n,)."""
+    def learned(self, problem: Problem, theta: np.ndarray) -> np.ndarray:
+        """What was learned, for ``problem.observed``: (n, parameters) to (n,)."""
         raise NotImplementedError
 
     def log_likelihood(self, values: Any, observed: Any = None) -> np.ndarray:
         """The learned log likelihood, up to a constant; for ratio methods, the log ratio.
+
+        It includes the chance that a run succeeds. Far from the posterior it is an extrapolation,
+        unless the estimator was trained in one round.
 
         Parameters
         ----------
@@ -51,114 +48,106 @@ class LikelihoodEstimator(Estimator):
         -------
         ndarray, shape (n,)
         """
-        return self.surrogate(self.problem_for(observed), self.problem.layout.as_matrix(values))
+        theta = self.problem.layout.as_matrix(values)
+        return self.learned(self.problem_for(observed), theta) + self.terms.log_success(theta)
 
-    @property
-    def guide(self) -> GaussianMixture | None:
-        """A density that covers the region, from which sampling takes fewer rungs."""
-        return None if self.region is None else self.region.mixture.widened(1.7, share=0.3)
+    def log_factor(self, problem: Problem) -> LogLikelihood:
+        """The log of all that multiplies the prior, the truncation included."""
 
-    def flattened(self, problem: Problem, count: int, rng: np.random.Generator) -> np.ndarray:
-        """At least ``count`` unconstrained points that cover the posterior and its tails."""
-        return draw_roughly(
-            problem, lambda t: _FLATTENING * self.surrogate(problem, t), count, rng, self.guide
-        )
+        def total(theta: np.ndarray) -> np.ndarray:
+            side = self.terms.log_weight(problem, parameters_of(problem, theta))
+            return self.learned(problem, theta) + side
+
+        return total
 
     def draw(
         self, problem: Problem, draws: int, chains: int, rng: np.random.Generator, **options: Any
     ) -> Draws:
+        factor, cover = self.log_factor(problem), self.terms.cover
+        sampler = self._sampler(options)
+        return draw_from(sampler, problem, factor, draws, chains, rng, cover, Effort.of(1))
+
+    def _sampler(self, options: dict[str, Any]) -> str:
         check_keywords(self.provenance.method, options, extra=["sampler"])
-        samplers = _SAMPLERS | {"tempered": partial(_tempered, guide=self.guide)}
-        sampler = samplers[check_sampler(options.get("sampler", self.sampler))]
-        result = sampler(problem, partial(self.surrogate, problem), draws, chains, rng)
-        # The surrogate's constant is arbitrary, so its integral is not the model's evidence.
-        return Draws(result.theta, result.log_weights, record=result.record)
+        return options.get("sampler", self.sampler)
 
     def log_density(self, problem: Problem, theta: np.ndarray) -> np.ndarray:
-        surrogate, rng = partial(self.surrogate, problem), np.random.default_rng(0)
-        pilot = run_tempering(problem, surrogate, 1, 2000, rng, max_sweeps=_SWEEPS).points[0]
-        proposal = GaussianMixture.select(pilot, np.ones(len(pilot)), rng).widened(2, share=0.3)
-        points = proposal.sample(20_000, rng)
-        log_weights = np.add(*posterior_target(problem, surrogate)(points))
-        log_total = np.logaddexp.reduce(log_weights - proposal.log_density(points))
-        density = problem.log_prior(theta) - log_total + np.log(len(points))
-        if (inside := np.isfinite(density)).any():
-            density[inside] += surrogate(theta[inside])
-        return density
+        factor, rng = self.log_factor(problem), np.random.default_rng(0)
+        pilot = run_tempering(problem, factor, 1, 2000, rng, self.terms.cover, max_sweeps=40)
+        guide = GaussianMixture.select(pilot.points[0], np.ones(2000), rng).widened(2, share=0.3)
+        return _normalised(problem, factor, guide, theta, rng)
 
 
-def _tempered(
+def _normalised(
     problem: Problem,
-    surrogate: LogLikelihood,
-    draws: int,
-    chains: int,
+    factor: LogLikelihood,
+    guide: GaussianMixture,
+    theta: np.ndarray,
     rng: np.random.Generator,
-    guide: GaussianMixture | None = None,
-) -> Draws:
-    particles = default_particles(draws, chains)
-    return tempered_draws(
-        problem, surrogate, chains, particles, rng, guide=guide, max_sweeps=_SWEEPS
-    )
+) -> np.ndarray:
+    """The log posterior at theta, with its constant found by importance sampling."""
+    points = guide.sample(20_000, rng)
+    log_weights = np.add(*posterior_target(problem, factor)(points)) - guide.log_density(points)
+    density = problem.log_prior(theta) - np.logaddexp.reduce(log_weights) + np.log(len(points))
+    inside = np.isfinite(density)
+    if inside.any():
+        density[inside] += factor(theta[inside])
+    return density
 
 
-def _importance(
-    problem: Problem, surrogate: LogLikelihood, draws: int, chains: int, rng: np.random.Generator
-) -> Draws:
-    result = importance_draws(problem, surrogate, 50 * max(draws * chains, 4000), rng)
-    return Draws(result.theta, result.log_weights)
+@stored("likelihood_estimator")
+@dataclass(kw_only=True, repr=False)
+class LikelihoodEstimator(SurrogateEstimator):
+    """What ``train("auto")`` and ``train("nle")`` return."""
 
+    likelihood: Likelihood
+    runs: int  # that it learned from
+    evidence_from: Likelihood | None = None  # a normalised one, if ``likelihood`` has none
+    imputer: Imputer | None = None
 
-def _mcmc(
-    problem: Problem, surrogate: LogLikelihood, draws: int, chains: int, rng: np.random.Generator
-) -> Draws:
-    """Ensemble Metropolis. Each chain is some walkers' paths, one after another."""
-    walkers = -(-max(400, 40 * len(problem.is_integer)) // chains) * chains
-    points = run_tempering(problem, surrogate, 1, walkers, rng, max_sweeps=_SWEEPS).points[0]
-    target, path = posterior_target(problem, surrogate), []
-    population, mover = Population(points, *target(points)), Mover(target, rng, points.std(0))
-    for _ in range(-(-draws * chains // walkers)):
-        mover.mix(population, 1.0, _SWEEPS, correlation=0.1)
-        path.append(problem.from_unconstrained(population.points))
-    return Draws(np.swapaxes(path, 0, 1).reshape(chains, -1, problem.layout.size))
+    @classmethod
+    def after(
+        cls, outcome: Outcome, likelihood: Likelihood, rng: np.random.Generator, **fields: Any
+    ) -> "LikelihoodEstimator":
+        """The estimator of a likelihood that some rounds have fitted."""
+        return cls(
+            likelihood=likelihood,
+            runs=len(outcome.data),
+            evidence_from=outcome.spare_normalised,
+            imputer=Imputer.fit(outcome.data, ElementwiseLearner(), rng),
+            terms=outcome.terms,
+            **fields,
+        )
 
+    def learned(self, problem: Problem, theta: np.ndarray) -> np.ndarray:
+        return self.likelihood.log_prob(parameters_of(problem, theta), problem.observed[None])[:, 0]
 
-def _nested(
-    problem: Problem, surrogate: LogLikelihood, draws: int, chains: int, rng: np.random.Generator
-) -> Draws:
-    """dynesty needs a prior on the unit cube, so a Cauchy stands in, with a correction."""
-    from dynesty import NestedSampler
+    def restore_network(self, **modules: Any) -> None:
+        for likelihood in (self.likelihood, self.evidence_from):
+            if likelihood is not None:
+                likelihood.with_modules(**modules)
 
-    quartiles = np.quantile(problem.prior_points(2000, rng), [0.25, 0.5, 0.75], axis=0)
-    centre, width = quartiles[1], quartiles[2] - quartiles[0]
-    target = posterior_target(problem, surrogate)
+    def _pooled(self, problem: Problem, rng: np.random.Generator) -> Pooled:
+        return pool(problem, self.likelihood, self.terms, self.runs, rng, self.evidence_from)
 
-    def log_likelihood(point: np.ndarray) -> float:
-        stand_in = -np.log1p(((point - centre) / width) ** 2).sum()
-        return float(np.add(*target(point[None]))[0] - stand_in)
+    def draw(
+        self, problem: Problem, draws: int, chains: int, rng: np.random.Generator, **options: Any
+    ) -> Draws:
+        sampler, pooled = self._sampler(options), self._pooled(problem, rng)
+        effort = Effort.of(self.likelihood.terms)
+        result = draw_from(
+            sampler, problem, pooled.log_factor, draws, chains, rng, pooled.guide, effort
+        )
+        pooling = "mixture" if pooled.is_mixed else "geometric mean"
+        result.record = {**result.record, "disagreement": pooled.disagreement, "pooling": pooling}
+        result.approximation_error = pooled.error
+        if self.imputer is not None:
+            result.impute = partial(self.imputer.sample, observed=problem.observed, rng=rng)
+        if pooled.evidence is not None and problem.is_raw:
+            result.log_evidence, result.log_evidence_se = pooled.evidence
+        return result
 
-    sampler = NestedSampler(
-        log_likelihood,
-        lambda cube: centre + width * np.tan(np.pi * (cube - 0.5)),
-        len(centre),
-        nlive=300,
-        rstate=rng,
-    )
-    sampler.run_nested(dlogz=0.1, maxcall=2_000_000, print_progress=problem.progressbar)
-    order = rng.permutation(len(sampler.results.logwt))  # they come sorted by likelihood
-    theta = problem.from_unconstrained(sampler.results.samples[order])
-    return Draws(theta, sampler.results.logwt[order])
-
-
-_SAMPLERS: dict[str, Callable[..., Draws]] = {
-    "tempered": _tempered,
-    "mcmc": _mcmc,
-    "importance": _importance,
-    "nested": _nested,
-}
-
-
-def check_sampler(name: str) -> str:
-    """Return the name of a sampler that can run here."""
-    if one_of("sampler", name, _SAMPLERS) == "nested" and find_spec("dynesty") is None:
-        raise ImportError("Nested sampling needs dynesty: install the extra `nested`.")
-    return name
+    def log_density(self, problem: Problem, theta: np.ndarray) -> np.ndarray:
+        rng = np.random.default_rng(0)
+        pooled = self._pooled(problem, rng)
+        return _normalised(problem, pooled.log_factor, pooled.guide, theta, rng)

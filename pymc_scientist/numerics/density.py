@@ -5,7 +5,7 @@ the linear fit, and is exactly that fit where the network finds nothing to add.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from pymc_scientist.base.validation import one_of, whole_number
 from pymc_scientist.numerics.linear_gaussian import LinearGaussian
 from pymc_scientist.numerics.scaling import squash
 
-LOG_SCALE_LIMIT = 9.0
 _ROWS_AT_ONCE = 2**13
 
 
@@ -48,6 +47,12 @@ class Recipe:
     device: str = "cpu"
     ensemble: bool = True
     curved: bool = False
+    rough_steps: int = 500  # a network that only aims the next round need not be polished
+
+    def at(self, final: bool) -> "Recipe":
+        """Itself for a final fit, and otherwise with few steps."""
+        steps = min(self.steps or self.rough_steps, self.rough_steps)
+        return self if final else replace(self, steps=steps)
 
     def check(self) -> "Recipe":
         """Refuse bad options before any simulation is spent."""
@@ -85,7 +90,24 @@ class Recipe:
             "features": features,
             "context": context,
             "raw_shape": raw_shape,
+            **architecture(name, features, context),
         }
+
+
+def architecture(estimator: str, features: int, context: int) -> dict[str, Any]:
+    """The rest of a new network's shape. It is saved, so may change between releases."""
+    shape: dict[str, Any] = {"depth": 2, "log_scale_limit": 9.0}
+    shape["embedding_shape"] = {"width": 32, "features": 12}
+    if estimator == "mixture":
+        # A component has about features^2 / 2 numbers, so more features can afford fewer.
+        shape["components"] = {1: 10, 2: 24, 3: 12, 4: 12}.get(features, 8 if features <= 8 else 3)
+        shape["full_covariance"] = features <= 20  # else the linear fit's correlations must do
+    if estimator == "autoregressive":
+        shape["components"] = 4 if context else 8
+        shape["context_share"] = 0.5 if context else 0.0  # of the units, which see no feature
+    if estimator == "flow":
+        shape["flow"] = {"transforms": 3, "bins": 10, "hidden_features": (64, 64)}
+    return shape
 
 
 @stored("conditional_density")
@@ -167,9 +189,14 @@ class ConditionalDensity:
         }
         return self
 
-    def unblend(self) -> None:
+    def unblended(self) -> "ConditionalDensity":
         """For a likelihood: a blend puts a floor under it, which a wide prior multiplies."""
-        self.share = float(self.share > 0)
+        return replace(self, share=float(self.share > 0))
+
+    @property
+    def integrates_cells(self) -> bool:
+        """Whether it gives a count the mass of its cell, and not a density."""
+        return not self.share or self.config["estimator"] == "autoregressive"
 
     def restore(self, **modules: Any) -> None:
         """Rebuild the network after loading."""
@@ -202,6 +229,11 @@ class ConditionalDensity:
 
     def log_prob(self, pairs: Pairs) -> np.ndarray:
         """The log density of y (n or 1, t, d) given x (n or 1, c), shape (n, t)."""
+        members = self.member_log_probs(pairs)
+        return np.logaddexp.reduce(members) - np.log(len(members))
+
+    def member_log_probs(self, pairs: Pairs) -> np.ndarray:
+        """`log_prob` by each member of the network's ensemble, shape (members, n, t)."""
         rows, trials = max(len(pairs.x), len(pairs.y)), pairs.y.shape[1]
         step, parts = max(1, _ROWS_AT_ONCE // trials), []
 
@@ -212,11 +244,11 @@ class ConditionalDensity:
             x, y, extra, raw = (part(a, start) for a in (pairs.x, pairs.y, pairs.extra, pairs.raw))
             cells = pairs.cells and (part(pairs.cells[0], start), part(pairs.cells[1], start))
             parts.append(self._log_prob(Pairs(x, y, extra, raw, cells)))
-        return np.concatenate(parts)
+        return np.concatenate(parts, axis=1)
 
     def _log_prob(self, pairs: Pairs) -> np.ndarray:
         inputs, share = self._inputs(pairs), self._shares(pairs.x)[:, None]
-        density = -0.5 * (inputs["residual"] ** 2 + np.log(2 * np.pi)).sum(-1)
+        density = -0.5 * (inputs["residual"] ** 2 + np.log(2 * np.pi)).sum(-1)[None]
         if self.share or pairs.cells is not None:
             from pymc_scientist.numerics.neural import building
 

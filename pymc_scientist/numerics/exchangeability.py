@@ -16,11 +16,9 @@ def exchangeable_trials(outputs: np.ndarray, x: np.ndarray) -> int:
     It is 1 if there are none. Such blocks may still share a hidden cause, so this does not show
     that they are independent.
     """
-    rows = max(100, _VALUES // outputs.shape[1])
-    outputs, x, length = outputs[-rows:], x[-rows:], outputs.shape[1]
-    terms = np.column_stack([np.ones(len(x)), with_products(x - x.mean(0), most=6)])
+    length = outputs.shape[1]
     for width in range(1, min(length // 2, _WIDEST_TRIAL) + 1):
-        if length % width == 0 and _are_alike(outputs.reshape(len(x), -1, width), terms):
+        if length % width == 0 and are_alike(outputs.reshape(len(x), -1, width), x):
             return length // width
     return 1
 
@@ -32,9 +30,11 @@ def sort_trials(outputs: np.ndarray, trials: int) -> np.ndarray:
     return np.take_along_axis(blocks, order, axis=1).reshape(outputs.shape)
 
 
-def _are_alike(trials: np.ndarray, terms: np.ndarray) -> bool:
-    """Whether no place in the order of trials (n, t, w) stands out, and no neighbour either."""
-    places = trials.shape[1]
+def are_alike(trials: np.ndarray, x: np.ndarray) -> bool:
+    """Whether no place among trials (n, t, w) stands out given x (n, c), nor any neighbour."""
+    rows, places = max(100, _VALUES // trials[0].size), trials.shape[1]
+    trials, x = trials[-rows:], x[-rows:]
+    terms = np.column_stack([np.ones(len(x)), with_products(x - x.mean(0), most=6)])
     ranks, size_ranks = (
         (stats.rankdata(values, axis=1) - (places + 1) / 2) / places
         for values in (trials, abs(trials - np.median(trials, axis=(0, 1))))

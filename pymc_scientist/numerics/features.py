@@ -1,6 +1,6 @@
 """Summaries made fit for a regression or a network."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,11 +10,10 @@ from pymc_scientist.numerics.reduction import Reduction
 from pymc_scientist.numerics.scaling import Scaler, independent_columns
 
 _ROWS = 20_000  # are enough to learn scales from
-Reducer = type[Reduction] | type[Components]
 
 
 @stored("features")
-@dataclass
+@dataclass(frozen=True)
 class Features:
     """Maps summaries (n, k) to well-scaled columns: the independent ones, or a reduction."""
 
@@ -25,20 +24,35 @@ class Features:
 
     @classmethod
     def fit(
-        cls, summaries: np.ndarray, points: np.ndarray, *, reduce: bool, by: Reducer = Reduction
+        cls,
+        summaries: np.ndarray,
+        points: np.ndarray,
+        *,
+        reduce: bool,
+        among: np.ndarray | None = None,
     ) -> tuple["Features", np.ndarray]:
-        """Learn from summaries at parameter points (n, d); also returns their features."""
+        """Learn from summaries at parameter points (n, d); also returns their features.
+
+        Unless they are reduced, only the columns in ``among`` are kept.
+        """
+        every = np.arange(summaries.shape[1])
         if not reduce:
-            columns = independent_columns(summaries[:_ROWS])
+            among = every if among is None else among
+            columns = among[independent_columns(summaries[:_ROWS, among])]
             self = cls(columns, Scaler.fit(summaries[:_ROWS, columns], given=points[:_ROWS]))
             return self, self(summaries)
-        self = cls(np.arange(summaries.shape[1]), Scaler.fit(summaries[:_ROWS]))
+        scaler = Scaler.fit(summaries[:_ROWS])
         # One common power keeps exchangeable values comparable, which order statistics need.
-        if len(set(self.scaler.power)) > 1:
-            self.scaler.power[:], self.scaler.offset[:] = 1, 0
-        self.reduction, reduced = by.fit(self.scaler.powered(summaries), points)
-        self.reduced_scaler = Scaler.fit(reduced[:_ROWS], powers=False)
-        return self, self.reduced_scaler(reduced)
+        if len(set(scaler.power)) > 1:
+            scaler = replace(scaler, power=np.ones(len(every)), offset=np.zeros(len(every)))
+        reduction, reduced = Reduction.fit(scaler.powered(summaries), points)
+        reduced_scaler = Scaler.fit(reduced[:_ROWS], powers=False)
+        return cls(every, scaler, reduction, reduced_scaler), reduced_scaler(reduced)
+
+    @property
+    def last_scaler(self) -> Scaler:
+        """The scaler that gives the features their units."""
+        return self.reduced_scaler or self.scaler
 
     def names(self, labels: list[str]) -> list[str]:
         """A name for each feature, given those of the summaries."""

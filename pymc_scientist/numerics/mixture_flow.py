@@ -13,7 +13,7 @@ from scipy import special
 from scipy.optimize.elementwise import find_root
 
 from pymc_scientist.base.archive import stored
-from pymc_scientist.numerics.density import LOG_SCALE_LIMIT, ConditionalDensity
+from pymc_scientist.numerics.density import ConditionalDensity
 
 
 def _logsumexp(xp: Any, values: Any) -> Any:
@@ -34,6 +34,7 @@ class MaskedLayers:
     weights: list[np.ndarray]
     biases: list[np.ndarray]
     head_shape: tuple[int, int, int]  # coordinates, 3, components
+    log_scale_limit: float
 
     def __call__(self, xp: Any, residual: Any, target: Any) -> tuple[Any, Any, Any]:
         inputs = [
@@ -46,7 +47,7 @@ class MaskedLayers:
             x = half * (1 + xp.tanh(half)) + (x if k else 0)  # SiLU, which cannot overflow
         leading = (x.shape[k] for k in range(x.ndim - 1))
         heads = (x @ self.weights[-1] + self.biases[-1]).reshape((*leading, *self.head_shape))
-        log_scale = LOG_SCALE_LIMIT * xp.tanh(heads[..., 2, :] / LOG_SCALE_LIMIT)
+        log_scale = self.log_scale_limit * xp.tanh(heads[..., 2, :] / self.log_scale_limit)
         return heads[..., 0, :], heads[..., 1, :], log_scale
 
 
@@ -96,7 +97,8 @@ class MixtureFlow:
             )
         else:
             weights, biases = density.network.net.arrays()
-            conditionals = MaskedLayers(weights, biases, (size, 3, density.network.components))
+            shape, limit = (size, 3, density.network.components), density.network.limit
+            conditionals = MaskedLayers(weights, biases, shape, limit)
         linear = density.linear
         return cls(linear.intercept, linear.root, density.y_centre, density.y_scale, conditionals)
 

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 
 from pymc_scientist.numerics.density import network_share, validation_split
 from pymc_scientist.numerics.mixture import GaussianMixture, covariance_root
-from pymc_scientist.numerics.scaling import Scaler, independent_columns, squash
+from pymc_scientist.numerics.scaling import Scaler, independent_columns, is_count, squash
 
 _FOLDS = 4
 _CERTAIN = 30.0  # log odds beyond which a run teaches the network nothing
@@ -27,7 +27,7 @@ def log_class_densities(
 
     labels = np.repeat(np.arange(len(runs)), list(map(len, runs)))
     pooled = np.vstack([*runs, observed])
-    counts = np.all(pooled % 1 == 0, axis=0) & (np.ptp(pooled, axis=0) > 0)
+    counts = is_count(pooled) & (np.ptp(pooled, axis=0) > 0)
     pooled = pooled[:, (columns := independent_columns(pooled))]
     # Counts are spread over their cells, so that a density can stand for their probability.
     pooled[:-1] += counts[columns] * rng.uniform(-0.5, 0.5, pooled[:-1].shape)

@@ -19,14 +19,12 @@ _QUANTILES = 25
 _LAGS = 8
 
 
-def is_long(summaries: int, dimensions: int) -> bool:
-    """Whether an output has so many more values than parameters that it should be reduced."""
-    return summaries > max(6, 2 * dimensions + 2)
+def is_long(length: int, parameters: int, longest: int = 6) -> bool:
+    """Whether an output has more than ``longest`` values, and far more than there are parameters.
 
-
-def must_reduce(summaries: int, dimensions: int) -> bool:
-    """Whether an output is too long even for a network."""
-    return summaries > max(32, 2 * dimensions)
+    The default suits methods that compare runs by distance, or fit a process to each value.
+    """
+    return length > max(longest, 2 * parameters + 2)
 
 
 @stored("reduction")

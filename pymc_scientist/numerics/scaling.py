@@ -42,6 +42,7 @@ class Scaler:
     offset: np.ndarray  # keeps zeros within reach of the logarithm
     centre: np.ndarray
     scale: np.ndarray
+    knee: float = KNEE
 
     @classmethod
     def fit(
@@ -79,11 +80,18 @@ class Scaler:
         return powered
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        return squash((self.powered(values) - self.centre) / self.scale)
+        return squash((self.powered(values) - self.centre) / self.scale, self.knee)
+
+    def log_slope(self, values: np.ndarray) -> np.ndarray:
+        """The log derivative of the map at each value."""
+        excess = np.maximum(abs(self.powered(values) - self.centre) / self.scale - self.knee, 0)
+        logs = np.log(np.maximum(np.where(self.power < 1, values + self.offset, 1), 1e-300))
+        of_power = (self.power - 1) * logs + np.log(np.where(self.power > 0, self.power, 1))
+        return of_power - np.log(self.scale) - np.log1p(excess)
 
     def inverse(self, scaled: np.ndarray) -> np.ndarray:
-        excess = np.clip(abs(scaled) - KNEE, 0, 300)
-        standard = np.clip(scaled, -KNEE, KNEE) + np.sign(scaled) * np.expm1(excess)
+        excess = np.clip(abs(scaled) - self.knee, 0, 300)
+        standard = np.clip(scaled, -self.knee, self.knee) + np.sign(scaled) * np.expm1(excess)
         values = self.centre + self.scale * standard
         rooted, logged = self.power == 0.5, self.power == 0
         values[..., rooted] = values[..., rooted].clip(0) ** 2
@@ -128,3 +136,8 @@ def independent_columns(values: np.ndarray) -> np.ndarray:
             kept.append(k)
             basis = np.column_stack([basis, rest / np.linalg.norm(rest)])
     return np.array(kept, int)
+
+
+def is_count(values: np.ndarray) -> np.ndarray:
+    """Which columns of (n, ...) hold whole numbers only."""
+    return np.all(values % 1 == 0, axis=0)

@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from pymc_scientist.base.validation import one_of
 from pymc_scientist.diagnostics.draws import scalar_columns
-from pymc_scientist.estimators.surfaces import Surrogate
+from pymc_scientist.estimators.gaussian_process import ProcessEstimator
 from pymc_scientist.plots import canvas
 
 if TYPE_CHECKING:
@@ -76,7 +76,9 @@ def plot_particles(result: xr.DataTree, parameters: Sequence[str] | None = None)
     return figure
 
 
-def plot_surrogate(surrogate: Surrogate, parameters: Sequence[str] | None = None) -> "Figure":
+def plot_surrogate(
+    surrogate: ProcessEstimator, parameters: Sequence[str] | None = None
+) -> "Figure":
     """The surface of a "bolfi" or "lfire" surrogate with its points, and its posterior on a grid.
 
     ``parameters`` names one or two scalars; the others are held at their posterior median.
@@ -93,7 +95,7 @@ def plot_surrogate(surrogate: Surrogate, parameters: Sequence[str] | None = None
         shape = (100,) * len(columns)
         return (
             lines,
-            surrogate.log_likelihood(theta).reshape(shape),
+            surrogate.log_factor(surrogate.problem_for(None))(theta).reshape(shape),
             problem.log_prior(theta).reshape(shape),
         )
 

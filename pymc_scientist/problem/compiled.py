@@ -8,6 +8,8 @@ import numpy as np
 import pymc as pm
 from pytensor.graph.traversal import ancestors
 
+from pymc_scientist.errors import UnsupportedModel
+from pymc_scientist.numerics.weights import effective_size, normalise, systematic_resample
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.densities import LogDensity
 from pymc_scientist.problem.experiment import Experiment
@@ -48,6 +50,19 @@ class CompiledModel:
         if not self.structure.potentials:
             return np.zeros(len(theta))
         return self._potentials(theta, self.structure.data)
+
+    def sample_with_potentials(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draws (count, parameters) from the prior times the Potentials, by resampling."""
+        if not self.structure.potentials:
+            return self.prior.sample(count, rng)
+        theta = self.prior.sample(max(50 * count, 20_000), rng)
+        weights = normalise(self.log_potential(theta))
+        if effective_size(weights) < count / 2:
+            raise UnsupportedModel(
+                "The Potentials move the prior so far that its draws cannot stand for their "
+                "product. Write them as part of the prior."
+            )
+        return theta[rng.permutation(systematic_resample(weights, count, rng))]
 
     @cached_property
     def whitened_residuals(self) -> BatchedFunction:

@@ -14,12 +14,14 @@ from pymc_scientist.base.progress import Advance, progress_bar
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.fingerprint import array_digest, fingerprint_of
+from pymc_scientist.problem.forward_start import require_forward_start
 from pymc_scientist.problem.prior import PriorStream
 from pymc_scientist.problem.reach import require_data_in_reach
 from pymc_scientist.problem.rebuilding import rebuild
 from pymc_scientist.problem.sensitivity import require_sensitive_summary
 from pymc_scientist.problem.summaries import Summary
 from pymc_scientist.problem.table import read_table
+from pymc_scientist.problem.trials import independent_trials
 from pymc_scientist.simulation.engine import Engine, Runs
 from pymc_scientist.simulation.identity import Fingerprint
 from pymc_scientist.simulation.setup import Call, EngineOptions, open_engine
@@ -49,7 +51,9 @@ class Problem:
     Attributes
     ----------
     data : dict of str to ndarray
-        The observed data, by variable.
+        The observed data, by variable, with NaN where a value is missing.
+    var_names : list of str
+    progressbar : bool
     table : Runs or None
         The table's runs, for a method registered with ``tables=True``. Their ``proposal`` is
         ``"prior"`` if they follow it, and otherwise ``"table"``, whose density is unknown.
@@ -123,6 +127,23 @@ class Problem:
         """Map (n, parameters) to (n,); minus infinity outside the support."""
         return self.compiled.prior.log_density(self.layout.as_matrix(theta))
 
+    @property
+    def prior_has_density(self) -> bool:
+        """Whether `log_prior` exists. A black box has none, and nor has a point mass."""
+        return self.compiled.prior.has_density
+
+    def require_prior_density(self) -> None:
+        """Refuse a prior that can only be drawn from."""
+        self.compiled.prior.require_density()
+
+    def log_potential(self, theta: np.ndarray) -> np.ndarray:
+        """The sum of the model's Potentials, which the prior and the simulator leave out: (n,).
+
+        The library weights a likelihood-free method's `Draws` by it, unless they say that they
+        include it.
+        """
+        return self.compiled.log_potential(self.layout.as_matrix(theta))
+
     # The unconstrained space
 
     @property
@@ -146,6 +167,10 @@ class Problem:
         """Map (n, dimensions) to (n, parameters)."""
         return self.compiled.prior.space.backward(points)[0]
 
+    def log_jacobian(self, points: np.ndarray) -> np.ndarray:
+        """Of `from_unconstrained`: (n, dimensions) to (n,)."""
+        return self.compiled.prior.space.backward(points)[1]
+
     def prior_points(self, n: int, rng: np.random.Generator) -> np.ndarray:
         """Prior draws in the unconstrained space, shape (n, dimensions)."""
         return self.to_unconstrained(self.sample_prior(n, rng), rng)
@@ -165,12 +190,65 @@ class Problem:
             raise RuntimeError("A method registered with needs='simulator' has no likelihood.")
         return self.compiled.likelihood(self.layout.as_matrix(theta), self.data)
 
+    def linear_residuals(self, theta: np.ndarray) -> np.ndarray:
+        """Each variable's distance from its mean in standard deviations: (n, parameters) to (n, r).
+
+        Refuses unless the model is linear-Gaussian, so that these are affine in the parameters.
+        """
+        if self.needs != "likelihood":
+            raise RuntimeError("A method registered with needs='simulator' has no likelihood.")
+        values = [*self.layout.unpack(theta).values(), *self.data.values()]
+        parts = self.compiled.whitened_residuals(len(theta), *values)
+        return np.hstack([part.reshape(len(theta), -1) for part in parts])
+
+    def require_pymc_sampler(self, *, from_prior_draws: bool) -> None:
+        """Refuse a model that PyMC's samplers, or those that start from prior draws, get wrong."""
+        self.structure.require_no_point_mass()
+        if from_prior_draws:
+            require_forward_start(self.compiled)
+
     # The simulator
 
     @cached_property
     def observed(self) -> np.ndarray:
         """The summaries of the observed data, shape (summaries,)."""
         return self.summary.of_data(self.data)[0]
+
+    @property
+    def summary_labels(self) -> list[str]:
+        """A name for each of the summaries."""
+        return self.summary.labels
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the summaries are simply the observed values themselves."""
+        return self.summary.is_raw
+
+    @property
+    def summary_columns(self) -> dict[str, np.ndarray]:
+        """For each observed variable, in its shape, the summary that holds each entry.
+
+        A missing entry has -1. Summaries that are not raw count as one variable, ``"summary"``.
+        """
+        if not self.is_raw:
+            return {"summary": np.arange(len(self.observed))}
+        layout, missing = self.structure.data_layout, self.structure.missing
+        index = np.where(missing, -1, np.cumsum(~missing) - 1)
+        return {
+            slot.name: index[layout.columns[slot.name]].reshape(slot.shape) for slot in layout.slots
+        }
+
+    @property
+    def covariates(self) -> dict[str, np.ndarray]:
+        """The model's ``pm.Data``, other than its observed values."""
+        return dict(self.structure.constant_data)
+
+    def identical_rows(self, declared: bool | None = None) -> int:
+        """How many independent, identically distributed rows the data have; 1 if none are known.
+
+        The graph decides, unless the user has ``declared`` it.
+        """
+        return independent_trials(self.structure, self.is_raw, declared)
 
     @property
     def engine(self) -> Engine:
@@ -298,6 +376,7 @@ class Problem:
             call=call,
             fingerprint=self.fingerprint,
         ) as self._engine:
+            self._engine.missing = self.structure.missing
             self._prior_stream = PriorStream(
                 prior, self._engine.ledger.seed, simulator.has_black_box
             )

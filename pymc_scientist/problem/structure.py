@@ -251,11 +251,6 @@ class Structure:
     def require_forward_model(self) -> None:
         """Refuse a model that forward simulation would misrepresent."""
         self.require_parameter_potentials()
-        if self.potentials:
-            raise UnsupportedModel(
-                f"Forward simulation cannot see the Potential {self.potentials[0].name!r}. Write "
-                "it as a distribution, or use a method with a likelihood: 'nuts' or 'tempered'."
-            )
         require_draws([*self.free, *self.observed])
         self._require_private_noise()
         for rv in self.observed:

@@ -26,8 +26,7 @@ class Summary:
         self._structure, self._layout = structure, structure.data_layout
         self._function = function or _default_summary(structure)
         self.is_users = function is not None
-        # Raw values have the columns of the data's layout, which those with gaps do not.
-        self.is_raw = self._function is None and not structure.incomplete
+        self.is_raw = self._function is None
         self.size = self._apply(self._layout.as_matrix(structure.data)).shape[1]
         if self._function is None:
             self.labels = list(compress(self._layout.labels, ~structure.missing))

@@ -44,9 +44,10 @@ def read_table(table: Any, model: pm.Model, compiled: CompiledModel, summary: Su
     theta, summaries = theta[rows], summary(outputs[rows])
     follows = _departure(theta, compiled) is None
     _require_prior_latents(values, rows, model, compiled, follows)
+    gaps = outputs[np.ix_(rows, structure.missing)]
     if follows:
-        return Runs(theta, summaries, "prior", np.zeros(len(theta)))
-    return Runs(theta, summaries, "table", np.full(len(theta), np.nan))
+        return Runs(theta, summaries, "prior", np.zeros(len(theta)), gaps)
+    return Runs(theta, summaries, "table", np.full(len(theta), np.nan), gaps)
 
 
 def _by_name(table: Any) -> Any:

@@ -12,9 +12,11 @@ from pymc_scientist.problem.structure import Structure
 def independent_trials(structure: Structure, is_raw: bool, declared: bool | None) -> int:
     """How many identically distributed, independent rows the data have; 1 if they have none."""
     slots = structure.data_layout.slots
-    possible = is_raw and len(slots) == 1 and len(slots[0].shape) > 0
+    possible = is_raw and len(slots) == 1 and len(slots[0].shape) > 0 and not structure.incomplete
     if declared and not possible:
-        raise ValueError("`iid=True` needs one observed array, with no `summary` or `sum_stat`.")
+        raise ValueError(
+            "`iid=True` needs one observed array, with no missing value, `summary` or `sum_stat`."
+        )
     if declared is None:
         declared = possible and _rows_share_their_parameters(structure)
     return slots[0].shape[0] if declared else 1

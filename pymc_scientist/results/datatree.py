@@ -1,6 +1,6 @@
 """A method's draws as an ArviZ data tree."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
@@ -30,6 +30,7 @@ from pymc_scientist.problem.structure import Structure
 from pymc_scientist.results.misspecification import check_data
 from pymc_scientist.simulation.engine import Engine, Runs
 
+_LARGE_ERROR = 0.5  # of a posterior mean, in standard deviations
 _FEW = 50  # an effective sample size below which a result draws a warning
 
 
@@ -48,6 +49,13 @@ class Draws:
     record : mapping, optional
         The method's own record, which becomes a group named after it. Values are scalars,
         arrays, or ``(dims, array)`` pairs, as ``xarray.Dataset`` takes them.
+    approximation_error : ndarray, shape (parameters,), optional
+        The standard error of each posterior mean that is due to the finite simulations, in
+        posterior standard deviations.
+    includes_potentials : bool
+        Whether a likelihood-free method has applied `Problem.log_potential` itself.
+    impute : callable, optional
+        Draws the missing values given the data: maps (n, parameters) to (n, missing values).
     """
 
     theta: np.ndarray
@@ -55,6 +63,9 @@ class Draws:
     log_evidence: float | None = None
     log_evidence_se: float | None = None
     record: Mapping[str, Any] = field(default_factory=dict)
+    approximation_error: np.ndarray | None = None
+    includes_potentials: bool = False
+    impute: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 def resample_chains(
@@ -71,6 +82,9 @@ def resample_chains(
     log_weights = np.zeros(theta.shape[:-1]) if result.log_weights is None else result.log_weights
     if np.shape(log_weights) != theta.shape[:-1]:
         raise ValueError(f"Expected log weights of shape {theta.shape[:-1]}.")
+    if problem.needs == "simulator" and not result.includes_potentials:
+        potentials = problem.log_potential(theta.reshape(-1, size))
+        log_weights = log_weights + potentials.reshape(theta.shape[:-1])
     populations = chains if theta.ndim == 3 and len(theta) == chains else 1
     parts, total_size = [], 0.0
     for particles, logs in zip(
@@ -82,7 +96,8 @@ def resample_chains(
         particles, weights = particles[weights > 0], weights[weights > 0]
         if not np.isfinite(particles).all():
             raise ValueError("The method returned draws that are NaN or infinite.")
-        if not problem.layout.is_integer.all():  # equal integers need not be copies
+        # Equal integers, and draws at a point mass, need not be copies.
+        if problem.prior_has_density and not problem.layout.is_integer.all():
             particles, weights = merge_copies(particles, weights)
         total_size += effective_size(weights)
         parts.append(particles[systematic_resample(weights, draws * chains // populations, rng)])
@@ -100,6 +115,8 @@ def to_datatree(
             "Give it more particles or simulations, or use an adaptive method."
         )
     structure, posterior = problem.structure, _reported(problem, theta, problem.data)
+    if result.impute is not None:
+        posterior |= _imputed(problem, result.impute(theta.reshape(chains * draws, -1)), chains)
     is_copy = np.zeros((chains, draws), bool)
     is_copy[:, 1:] = (theta[:, 1:] == theta[:, :-1]).all(-1)
     groups = {
@@ -111,9 +128,34 @@ def to_datatree(
     for name in ("log_evidence", "log_evidence_se"):
         if getattr(result, name) is not None:
             groups["posterior"].attrs[name] = float(getattr(result, name))
+    if result.approximation_error is not None:
+        groups["approximation_error"] = _approximation_error(problem, result.approximation_error)
     if result.record:
         groups[method] = record_dataset(problem, result.record)
     return xr.DataTree.from_dict(groups)
+
+
+def _imputed(problem: Problem, gaps: np.ndarray, chains: int) -> dict[str, np.ndarray]:
+    """Draws (n, missing values) under PyMC's names: ``y_unobserved``, and ``y`` as a whole."""
+    arrays, gaps = {}, gaps.reshape(chains, -1, gaps.shape[1])
+    for name, data in problem.data.items():
+        missing = np.isnan(data)
+        if missing.any():
+            own, gaps = np.split(gaps, [missing.sum()], axis=2)
+            whole = np.tile(data, (*own.shape[:2], *[1] * data.ndim))
+            whole[:, :, missing] = own
+            arrays |= {f"{name}_unobserved": own, name: whole}
+    return arrays
+
+
+def _approximation_error(problem: Problem, errors: np.ndarray) -> xr.Dataset:
+    layout, reported = problem.layout, {v.name for v in problem.structure.reported}
+    arrays = {
+        slot.name: errors[layout.columns[slot.name]].reshape(slot.shape)
+        for slot in layout.slots
+        if slot.name in reported
+    }
+    return named_dataset(problem.structure, arrays, ())
 
 
 def batch_to_datatree(
@@ -293,6 +335,8 @@ def annotate(
         else:
             require_data_in_reach(problem.table, problem.observed)
         require_posterior_in_reach(spending.reach, problem.layout, tree["posterior"].data_vars)
+    if "approximation_error" in tree.children:
+        _warn_of_small_budget(tree["approximation_error"].to_dataset(), spending.counts)
     if spending.typicality is not None:
         summaries = problem.observed if summaries is None else summaries
         tree["misspecification"] = check_data(spending.typicality, summaries, spending.labels)
@@ -301,3 +345,18 @@ def annotate(
         run = free_name("run", _names_in(problem.structure))
         tree["failed_runs"] = named_dataset(problem.structure, failed, (run,))
     return tree
+
+
+def _warn_of_small_budget(errors: xr.Dataset, counts: Mapping[str, int]) -> None:
+    worst = {str(name): float(values.max()) for name, values in errors.items()}
+    name = max(worst, key=worst.__getitem__, default=None)
+    if name is None or worst[name] <= _LARGE_ERROR:
+        return
+    # The error falls about as the root of the runs; this aims at half the limit.
+    runs = counts["simulations"] + counts.get("simulations_from_table", 0)
+    budget = float(f"{runs * min((2 * worst[name] / _LARGE_ERROR) ** 2, 25):.1g}")
+    warn(
+        f"With so few simulations, the posterior mean of {name!r} may be off by about "
+        f"{worst[name]:.1f} standard deviations. Try `simulations={budget:.0f}`; a `store` keeps "
+        "the runs made so far."
+    )

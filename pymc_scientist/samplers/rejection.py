@@ -93,12 +93,12 @@ def adjusted(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Regression-adjusted parameters, and log weights that drop any outside the support."""
     log_weights = np.log(weights)
-    if not problem.compiled.prior.has_density:  # then nothing says where the support ends
+    if not problem.prior_has_density:  # then nothing says where the support ends
         return theta, log_weights
     points = problem.to_unconstrained(theta)
     distinct = np.array([len(np.unique(column)) for column in points.T])
     moves = ~problem.is_integer | (distinct > _FEW_INTEGERS)
-    log_jacobian = problem.compiled.prior.space.backward(points)[1]
+    log_jacobian = problem.log_jacobian(points)
     points[:, moves], fit = adjust(points[:, moves], gaps, weights)
     original, (theta, log_prior) = theta, problem.prior_at(points)
     # A transform keeps draws inside a bound, but far from the bound it only bends a straight line.

@@ -34,18 +34,22 @@ class Runs:
         ``"prior"``, ``"table"`` for a table from elsewhere, or the name that the method gave.
     log_proposal : ndarray, shape (n,)
         The log of the proposal's density over the prior's, up to a constant; NaN if unknown.
+    gaps : ndarray, shape (n, missing values)
+        What each run gave where the observed data are missing.
     """
 
     theta: np.ndarray
     summaries: np.ndarray
     proposal: str
     log_proposal: np.ndarray
+    gaps: np.ndarray
 
     def __len__(self) -> int:
         return len(self.theta)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Runs":
-        return Runs(self.theta[rows], self.summaries[rows], self.proposal, self.log_proposal[rows])
+        theta, summaries = self.theta[rows], self.summaries[rows]
+        return Runs(theta, summaries, self.proposal, self.log_proposal[rows], self.gaps[rows])
 
     @property
     def ok(self) -> np.ndarray:
@@ -57,7 +61,8 @@ class Runs:
         """Several rounds as one, for methods to which the proposal does not matter."""
         theta = np.vstack([part.theta for part in parts])
         summaries = np.vstack([part.summaries for part in parts])
-        return cls(theta, summaries, "mixed", np.full(len(theta), np.nan))
+        gaps = np.vstack([part.gaps for part in parts])
+        return cls(theta, summaries, "mixed", np.full(len(theta), np.nan), gaps)
 
 
 @dataclass
@@ -116,6 +121,7 @@ class Engine:
         self.simulator, self.summarise, self.ledger = simulator, summarise, ledger
         self.dispatcher, self.budget, self.advance = dispatcher, budget, advance
         self.tally = Tally()
+        self.missing = np.zeros(simulator.outputs.size, bool)  # outputs that the data lack
         self.note_altered: Callable[[set[str]], None] = lambda items: None
         self._width = summarise(np.empty((0, simulator.outputs.size))).shape[1]
         self._watched: dict[int, WatchedRun] = {}
@@ -138,12 +144,14 @@ class Engine:
     def fulfil(self, request: Request) -> Runs:
         """Read the finished runs of a request from the store, and make the others."""
         summaries = np.empty((len(request.runs), self._width))
+        gaps = np.empty((len(request.runs), self.missing.sum()))
         store, rows = self.ledger.store, np.flatnonzero(request.finished)
         step = max(1, _VALUES_IN_BLOCK // max(1, self.simulator.outputs.size))
         for start in range(0, len(rows), step):
             assert store is not None
             part = rows[start : start + step]
-            summaries[part] = self._summaries(store.results(request.runs[part])[0])
+            outputs = store.results(request.runs[part])[0]
+            summaries[part], gaps[part] = self._summaries(outputs), outputs[:, self.missing]
         self.tally.reused += len(rows)
         self.advance(len(rows) * request.charged)
 
@@ -156,7 +164,7 @@ class Engine:
                 seconds = np.repeat(report.seconds[: len(blocks)] / sizes, sizes)
                 store.save(request.runs[rows], outputs, seconds, np.repeat(sizes, sizes))
             self._watch(blocks, report)
-            summaries[rows] = self._summaries(outputs)
+            summaries[rows], gaps[rows] = self._summaries(outputs), outputs[:, self.missing]
             self.advance(len(rows))
 
         if missing := len(request.runs) - len(rows):
@@ -169,7 +177,7 @@ class Engine:
         log_proposal = request.log_proposal
         if request.proposal == "prior":
             log_proposal = np.zeros(len(summaries))
-        runs = Runs(request.theta, summaries, request.proposal, log_proposal)
+        runs = Runs(request.theta, summaries, request.proposal, log_proposal, gaps)
         self.count(runs, request.charged)
         return runs
 

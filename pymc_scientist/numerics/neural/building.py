@@ -25,8 +25,12 @@ Arrays = Mapping[str, np.ndarray]
 def check_device(device: Any) -> None:
     """Refuse a device that torch cannot use here."""
     try:
-        torch.zeros(1, device=device)
-    except (RuntimeError, AssertionError, TypeError) as error:
+        # A step of training, as a device may hold tensors and still lack what that needs.
+        weights = torch.ones(1, 2, 2, device=device, requires_grad=True)
+        torch.special.log_ndtr(weights).sum().backward()
+        torch.optim.AdamW([weights], fused=True).step()
+        torch.linalg.eigh(weights.detach().double())[0].cpu()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise ValueError(f"The device {device!r} cannot be used: {error}") from error
 
 
@@ -38,19 +42,18 @@ def build(config: Mapping[str, Any], modules: Mapping[str, Any], seed: int = 0) 
     features, context, embedding = config["features"], config["context"], None
     with isolated_torch(seed):
         if config["embedding"] == "own":
-            embedding = deepcopy(modules["embedding"]).float()
+            embedding = deepcopy(modules["embedding"]).cpu().float()
         elif config["embedding"]:
-            embedding = EMBEDDINGS[config["embedding"]](int(np.prod(config["raw_shape"][1:])))
+            columns = int(np.prod(config["raw_shape"][1:]))
+            embedding = EMBEDDINGS[config["embedding"]](columns, **config["embedding_shape"])
         if embedding is not None:
             context += embedding(torch.zeros(2, *config["raw_shape"]))[0].numel()
         if config["estimator"] == "own":
             network = users_network(modules["estimator"], features, context)
         elif config["estimator"] == "flow":
-            network = DistributionNetwork(spline_flow(features, context))
+            network = DistributionNetwork(spline_flow(features, context, **config["flow"]))
         else:
-            network = ENSEMBLES[config["estimator"]](
-                config["members"], context, features, config["width"]
-            )
+            network = ENSEMBLES[config["estimator"]](config, context)
     network.embedding = embedding
     return network
 
@@ -85,11 +88,11 @@ def fit(
 
 
 def log_prob(network: Network | None, data: Arrays) -> np.ndarray:
-    """The ensemble's log density, or the linear fit's, for arrays (n, t, features); (n, t)."""
+    """Each member's log density (members, n, t), or the linear fit's, of arrays (n, t, ...)."""
     batch = {name: values[None] for name, values in _tensors(data).items()}
     with isolated_torch(), torch.no_grad():
         members = -Network().linear_loss(batch) if network is None else network.log_prob(batch)
-    return members.double().logsumexp(0).numpy() - np.log(len(members))
+    return members.double().numpy()
 
 
 def sample(network: Network, data: Arrays, count: int, seed: int) -> np.ndarray:

@@ -16,7 +16,7 @@ class Classifier(Network):
 
     def __init__(self, members: int, context: int, classes: int) -> None:
         super().__init__()
-        self.net = Perceptron(members, context + classes, classes, 48)
+        self.net = Perceptron(members, context + classes, classes, width=48, depth=2)
 
     def logits(self, batch: Batch) -> Tensor:
         inputs = torch.cat([batch["context"], batch["logits"].asinh()], dim=-1)

@@ -3,23 +3,20 @@
 import torch
 from torch import Tensor, nn
 
-_WIDTH = 32
-_FEATURES = 12
 
-
-def _head(inputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _FEATURES))
+def _head(inputs: int, width: int, features: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, features))
 
 
 class SetEmbedding(nn.Module):
     """The same for any order of the rows: a network on each row, then their mean."""
 
-    def __init__(self, columns: int) -> None:
+    def __init__(self, columns: int, width: int, features: int) -> None:
         super().__init__()
         self.rows = nn.Sequential(
-            nn.Linear(columns, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _WIDTH), nn.SiLU()
+            nn.Linear(columns, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU()
         )
-        self.head = _head(_WIDTH)
+        self.head = _head(width, width, features)
 
     def forward(self, data: Tensor) -> Tensor:
         return self.head(self.rows(data.reshape(*data.shape[:2], -1)).mean(1))
@@ -28,13 +25,13 @@ class SetEmbedding(nn.Module):
 class SeriesEmbedding(nn.Module):
     """Strided convolutions along the rows, averaged over time at each resolution."""
 
-    def __init__(self, columns: int) -> None:
+    def __init__(self, columns: int, width: int, features: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
-            nn.Conv1d(channels, _WIDTH // 2, 5, stride=stride, padding=2)
-            for channels, stride in ((columns + 1, 1), (_WIDTH // 2, 2), (_WIDTH // 2, 3))
+            nn.Conv1d(channels, width // 2, 5, stride=stride, padding=2)
+            for channels, stride in ((columns + 1, 1), (width // 2, 2), (width // 2, 3))
         )
-        self.head = _head(3 * _WIDTH // 2)
+        self.head = _head(3 * width // 2, width, features)
 
     def forward(self, data: Tensor) -> Tensor:
         x = data.reshape(*data.shape[:2], -1).mT

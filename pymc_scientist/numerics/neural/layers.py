@@ -44,12 +44,13 @@ class Perceptron(nn.Module):
         inputs: int,
         outputs: int,
         width: int,
+        depth: int,
         masks: tuple[Tensor, Tensor, Tensor] | tuple[None, None, None] = (None, None, None),
     ) -> None:
         super().__init__()
         self.first = EnsembleLinear(members, inputs, width, mask=masks[0])
         self.hidden = nn.ModuleList(
-            EnsembleLinear(members, width, width, mask=masks[1]) for _ in range(2)
+            EnsembleLinear(members, width, width, mask=masks[1]) for _ in range(depth)
         )
         self.last = EnsembleLinear(members, width, outputs, gain=0.02, mask=masks[2])
 

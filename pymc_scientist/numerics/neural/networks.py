@@ -10,14 +10,14 @@ Every network starts near the standard normal, which is the linear-Gaussian fit 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pymc_scientist.numerics.density import LOG_SCALE_LIMIT
 from pymc_scientist.numerics.neural.layers import Perceptron, side_by_side
 
 Batch = dict[str, Tensor]
@@ -82,18 +82,18 @@ class Network(nn.Module):
         return -normal_log_mass(batch, zero, zero).sum((-1, -2))
 
 
-def _bounded(log_scale: Tensor) -> Tensor:
-    return LOG_SCALE_LIMIT * torch.tanh(log_scale / LOG_SCALE_LIMIT)
+def _bounded(log_scale: Tensor, limit: float) -> Tensor:
+    return limit * torch.tanh(log_scale / limit)
 
 
 class MixtureNetwork(Network):
     """A mixture density network; each component has a triangular root of its precision."""
 
-    def __init__(self, members: int, context: int, features: int, width: int) -> None:
+    def __init__(self, config: Mapping[str, Any], context: int) -> None:
         super().__init__()
-        self.components = {1: 10, 2: 24, 3: 12, 4: 12}.get(features, 8 if features <= 8 else 3)
-        # In many dimensions the linear fit's correlations must do: there are too many to learn.
-        offset = -1 if features <= 20 else -features
+        members, features, width = config["members"], config["features"], config["width"]
+        self.components, self.limit = config["components"], config["log_scale_limit"]
+        offset = -1 if config["full_covariance"] else -features
         self.rows: Tensor
         self.columns: Tensor
         for name, indices in zip(
@@ -101,7 +101,9 @@ class MixtureNetwork(Network):
         ):
             self.register_buffer(name, indices, persistent=False)
         self.sizes = [1, features, features, len(self.rows)]
-        self.net = Perceptron(members, context, self.components * sum(self.sizes), width)
+        self.net = Perceptron(
+            members, context, self.components * sum(self.sizes), width, config["depth"]
+        )
         # Components that start apart, and narrower to match, soon find their own parts to fit.
         spread = min(0.8, 1.2 / features**0.5)
         start = self.net.last.bias.data.view(members, -1, self.components)
@@ -112,7 +114,7 @@ class MixtureNetwork(Network):
         """Log weights, means, log scales and lower triangles, each (..., values, components)."""
         outputs = self.net(self.context(batch)).unflatten(-1, (-1, self.components))
         logits, mean, log_scale, lower = outputs.split(self.sizes, dim=-2)
-        return logits.log_softmax(-1), mean, _bounded(log_scale), lower
+        return logits.log_softmax(-1), mean, _bounded(log_scale, self.limit), lower
 
     def log_prob(self, batch: Batch) -> Tensor:
         log_weights, mean, log_scale, lower = self._parts(batch)
@@ -150,22 +152,28 @@ class AutoregressiveNetwork(Network):
     Counts are exact here: a feature's mixture is integrated over its cell.
     """
 
-    def __init__(self, members: int, context: int, features: int, width: int) -> None:
+    def __init__(self, config: Mapping[str, Any], context: int) -> None:
         super().__init__()
-        self.features, self.components = features, 4 if context else 8
-        # A unit of degree k sees the first k features. Half see the context alone.
+        members, features, width = config["members"], config["features"], config["width"]
+        self.features, self.components = features, config["components"]
+        self.limit, share = config["log_scale_limit"], config["context_share"]
+        # A unit of degree k sees the first k features, and one of degree 0 the context alone.
         order = torch.arange(1, features)
         inputs = torch.cat([torch.zeros(context + 1), order, order])
-        hidden = (
-            torch.linspace(-(features - 1) if context else 0, features - 1, width).ceil().clamp(0)
-        )
+        lowest = (1 - features) * share / (1 - share)
+        hidden = torch.linspace(lowest, features - 1, width).ceil().clamp(0)
         outputs = torch.arange(features).repeat_interleave(3 * self.components)
         masks = [
             (a[:, None] <= b).float()
             for a, b in ((inputs, hidden), (hidden, hidden), (hidden, outputs))
         ]
         self.net = Perceptron(
-            members, len(inputs), len(outputs), width, (masks[0], masks[1], masks[2])
+            members,
+            len(inputs),
+            len(outputs),
+            width,
+            config["depth"],
+            (masks[0], masks[1], masks[2]),
         )
         start = self.net.last.bias.data.view(members, features, 3, self.components)
         start[:, :, 1] = torch.linspace(-0.4, 0.4, self.components)
@@ -178,7 +186,9 @@ class AutoregressiveNetwork(Network):
             inputs += [batch[name][..., :-1].asinh() for name in ("residual", "target")]
         outputs = self.net(side_by_side(*inputs)).unflatten(-1, (self.features, 3, -1))
         logits, mean, log_scale = outputs.unbind(-2)
-        terms = logits.log_softmax(-1) + normal_log_mass(batch, mean, _bounded(log_scale))
+        terms = logits.log_softmax(-1) + normal_log_mass(
+            batch, mean, _bounded(log_scale, self.limit)
+        )
         return terms.logsumexp(-1).sum(-1)
 
 
@@ -191,9 +201,10 @@ class RatioNetwork(Network):
 
     NOISE_DRAWS = 2
 
-    def __init__(self, members: int, context: int, features: int, width: int) -> None:
+    def __init__(self, config: Mapping[str, Any], context: int) -> None:
         super().__init__()
-        self.net = Perceptron(members, context + features, 1, width)
+        members, features, width = config["members"], config["features"], config["width"]
+        self.net = Perceptron(members, context + features, 1, width, config["depth"])
 
     def _correction(self, context: Tensor, residual: Tensor) -> Tensor:
         return self.net(side_by_side(context, residual))[..., 0]
@@ -247,20 +258,18 @@ class DistributionNetwork(Network):
         return self.module(self.context(batch)[0, :, 0]).sample((count,)).movedim(0, 1)
 
 
-def spline_flow(features: int, context: int) -> nn.Module:
+def spline_flow(features: int, context: int, **shape: Any) -> nn.Module:
     """Zuko's neural spline flow, started at the identity."""
     import zuko
 
-    flow = zuko.flows.NSF(
-        features, context, transforms=3, bins=10, hidden_features=(64, 64), activation=nn.SiLU
-    )
+    flow = zuko.flows.NSF(features, context, activation=nn.SiLU, **shape)
     for transform in flow.transform.transforms:
         for parameter in transform.hyper[-1].parameters():
             parameter.data *= 0.01
     return flow
 
 
-ENSEMBLES: dict[str, Callable[[int, int, int, int], Network]] = {
+ENSEMBLES: dict[str, Callable[[Mapping[str, Any], int], Network]] = {
     "mixture": MixtureNetwork,
     "autoregressive": AutoregressiveNetwork,
     "ratio": RatioNetwork,
@@ -272,4 +281,4 @@ def users_network(
 ) -> Network:
     """Wrap a copy of the user's module, or what their function of the two sizes builds."""
     built = deepcopy(module) if isinstance(module, nn.Module) else module(features, context)
-    return DistributionNetwork(built.float())
+    return DistributionNetwork(built.cpu().float())

@@ -31,19 +31,19 @@ def far_from_gaussian(residuals: np.ndarray) -> list[int]:
     return [k for k, test in enumerate(tests) if test.statistic < 0.93 and test.pvalue < 1e-4]
 
 
-@stored("summary_reading")
+@stored("synthetic_link")
 @dataclass
-class SummaryReading:
+class SyntheticLink:
     """A Gaussian likelihood of the summaries, widened by the surrogate's own uncertainty."""
 
     observed: np.ndarray  # (k,)
     whitening: np.ndarray  # (k, k), the inverse root of the noise's correlation
-    drift: np.ndarray | None = None  # (1 + inputs, k), of the log variance along each of its axes
+    variance_slopes: np.ndarray | None = (
+        None  # (1 + inputs, k), of the log variance along each of its axes
+    )
 
     @classmethod
-    def of(
-        cls, observed: np.ndarray, inputs: np.ndarray, residuals: np.ndarray
-    ) -> "SummaryReading":
+    def of(cls, observed: np.ndarray, inputs: np.ndarray, residuals: np.ndarray) -> "SyntheticLink":
         """With the correlation of standardised residuals (n, k), made at these inputs."""
         correlation = residuals.T @ residuals / len(residuals)
         # Shrink by the share of the correlations that sampling noise alone would explain.
@@ -52,14 +52,16 @@ class SummaryReading:
         shrunk = (1 - share) * correlation + share * np.eye(len(correlation))
         variances, axes = np.linalg.eigh(shrunk)
         whitening = (axes / np.sqrt(variances)).T
-        return cls(observed, whitening, _drift(inputs, residuals @ whitening.T))
+        return cls(observed, whitening, _variance_slopes(inputs, residuals @ whitening.T))
 
     def log_likelihood(self, prediction: Prediction) -> np.ndarray:
         spread = np.sqrt(prediction.noise + prediction.variance)
         white = ((self.observed - prediction.mean) / spread) @ self.whitening.T
         logs = 0.0
-        if self.drift is not None:
-            logs = (self.drift[0] + prediction.inputs @ self.drift[1:]).clip(-3, 3)
+        if self.variance_slopes is not None:
+            logs = (self.variance_slopes[0] + prediction.inputs @ self.variance_slopes[1:]).clip(
+                -3, 3
+            )
         return -0.5 * (white**2 / np.exp(logs) + logs).sum(1) - np.log(spread).sum(1)
 
     def cost(self, prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
@@ -69,7 +71,7 @@ class SummaryReading:
         return gaps.sum(1), np.sqrt((4 * gaps * doubt + 2 * doubt**2).sum(1))
 
 
-def _drift(inputs: np.ndarray, white: np.ndarray) -> np.ndarray | None:
+def _variance_slopes(inputs: np.ndarray, white: np.ndarray) -> np.ndarray | None:
     """How the correlation changes with the inputs, as among counts that share a total.
 
     It is a gamma regression by Fisher scoring, kept for the axes on which it clearly predicts.
@@ -88,9 +90,9 @@ def _drift(inputs: np.ndarray, white: np.ndarray) -> np.ndarray | None:
     return np.vstack([level, slopes])
 
 
-@stored("discrepancy_reading")
+@stored("discrepancy_link")
 @dataclass
-class DiscrepancyReading:
+class DiscrepancyLink:
     """A kernel of the predicted discrepancy, or the chance of falling under a threshold.
 
     A kernel is held as a table, so that a user's function survives saving.
@@ -109,9 +111,9 @@ class DiscrepancyReading:
         return prediction.mean[:, 0], np.sqrt(prediction.variance[:, 0])
 
 
-@stored("ratio_reading")
+@stored("ratio_link")
 @dataclass
-class RatioReading:
+class RatioLink:
     """The modelled quantity is the log ratio itself."""
 
     def log_likelihood(self, prediction: Prediction) -> np.ndarray:
@@ -123,4 +125,4 @@ class RatioReading:
         return -prediction.mean[:, 0], np.sqrt(prediction.variance[:, 0])
 
 
-Reading = SummaryReading | DiscrepancyReading | RatioReading
+Link = SyntheticLink | DiscrepancyLink | RatioLink

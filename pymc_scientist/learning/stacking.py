@@ -7,7 +7,7 @@ ratios. The weights make the best geometric mean of the candidates (after Yao an
 """
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_softmax
 
 _WORST = -20.0  # so that one wild run cannot decide
@@ -21,18 +21,37 @@ def information(tables: Tables) -> np.ndarray:
     return _scores(list(map(_normalised, tables))).mean(1)
 
 
-def stacking_weights(tables: Tables) -> np.ndarray:
-    """Weights (candidates,) that sum to one. One that is clearly worse than the best gets none."""
+def stacking_weights(tables: Tables, is_fallback: np.ndarray) -> np.ndarray:
+    """Weights (candidates,) that sum to one.
+
+    One that is clearly worse than the best gets none. Nor does a fallback, unless all the other
+    candidates are clearly worse.
+    """
     tables = list(map(_normalised, tables))
     scores, weights = _scores(tables), np.zeros(len(tables[0]))
     gaps = scores[scores.mean(1).argmax()] - scores
     kept = gaps.mean(1) <= 2 * gaps.std(1) / np.sqrt(gaps.shape[1])
+    if np.any(kept & ~is_fallback):
+        kept &= ~is_fallback
     while True:  # each pass drops a candidate, and the last one has all the weight
         weights[kept] = _best_weights([table[kept] for table in tables])
         weakest = np.where(kept, weights, np.inf).argmin()
         if weights[weakest] >= _LEAST_WEIGHT:
             return weights / weights.sum()
         kept[weakest], weights[weakest] = False, 0
+
+
+def calibrating_power(tables: list[np.ndarray]) -> float:
+    """The power, at most one, at which a likelihood's tables (n, n) are clearly best calibrated."""
+
+    def scores(power: float) -> np.ndarray:
+        return _scores([_normalised(power * table[None]) for table in tables])[0]
+
+    if not tables:
+        return 1.0
+    best = minimize_scalar(lambda power: -scores(power).mean(), bounds=(0.02, 1)).x
+    # Twice the gain is a likelihood-ratio statistic, and 4 is its 5% level.
+    return float(best) if 2 * (scores(best) - scores(1.0)).sum() > 4 else 1.0
 
 
 def _normalised(table: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Conditional densities of arrays. They know nothing of models, budgets or rounds."""

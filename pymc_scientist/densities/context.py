@@ -1,0 +1,127 @@
+"""What an element's density may read besides the parameters: its place, and what came before it.
+
+None of it depends on the parameters, so it is computed once for a data set. ``signals`` (n, t, s)
+are the values of n runs at t places, and are zero where ``seen`` (t, s) is false.
+"""
+
+import numpy as np
+from scipy import fft, ndimage, signal
+
+from pymc_scientist.numerics.sparse_polynomial import affordable_degrees, monomials
+
+_MEAN_MEMORIES = (0.5, 0.75, 0.9, 0.97, 1.0)
+_SPREAD_MEMORIES = (0.3, 0.6, 0.85, 0.95)
+_RADIUS = 3.2  # of a neighbourhood in a grid
+_BAND = 7  # frequencies that share one estimate of their power
+
+
+def series_past(signals: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """The last few values, and moving means and spreads at several time scales: (n, t, f)."""
+
+    def moving_mean(values: np.ndarray, memory: float) -> np.ndarray:
+        taps = np.array([[0, 1], [1, -memory]], np.float32)
+        weight = signal.lfilter(*taps, seen.astype(np.float32), axis=0)
+        return signal.lfilter(*taps, values, axis=1) / np.maximum(weight, 1e-30)
+
+    lags = range(1, 7 if signals.shape[2] <= 2 else 3)
+    means = [moving_mean(signals, memory) for memory in _MEAN_MEMORIES]
+    spreads = [
+        np.sqrt(
+            abs(moving_mean(signals**2, m) + means[-1] * (means[-1] - 2 * moving_mean(signals, m)))
+        )
+        for m in _SPREAD_MEMORIES
+    ]
+    # Where a lagged value is missing, a recent mean stands in.
+    earlier = [np.where(_shifted(seen[None], k), _shifted(signals, k), means[0]) for k in lags]
+    return np.concatenate([*earlier, *means, *spreads], axis=2)
+
+
+def series_gaps(seen: np.ndarray) -> np.ndarray:
+    """How much of the past has been seen, at each time scale: (t, f)."""
+    rows = seen.mean(1)
+    shares = [signal.lfilter([0, 1 - m], [1, -m], rows) for m in (0.0, *_MEAN_MEMORIES[:-1])]
+    return np.column_stack(shares)
+
+
+def grid_past(signals: np.ndarray, seen: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The neighbours that come earlier in reading order, and the mean and spread so far."""
+    so_far = np.maximum(np.cumsum(seen, 0) - seen, 1).astype(np.float32)
+    mean = (np.cumsum(signals, 1) - signals) / so_far
+    spread = np.sqrt(abs((np.cumsum(signals**2, 1) - signals**2) / so_far - mean**2))
+    neighbours = np.where(
+        _neighbours(seen[None], shape), _neighbours(signals, shape), mean[..., :1]
+    )
+    return np.concatenate([neighbours, mean, spread], axis=2)
+
+
+def grid_gaps(seen: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Which of those neighbours exist and were seen: (t, f)."""
+    return _neighbours(seen[None], shape)[0].astype(float)
+
+
+def _neighbours(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    reach, (height, width) = int(_RADIUS), shape
+    image = values[..., 0].reshape(-1, *shape)
+    padded = np.pad(image, ((0, 0), (reach, 0), (reach, reach)))
+    views = [
+        padded[:, reach - up : reach - up + height, reach - left : reach - left + width]
+        for up in range(reach + 1)
+        for left in range(-reach, reach + 1)
+        if (up, left) > (0, 0) and np.hypot(up, left) < _RADIUS
+    ]
+    return np.stack(views, axis=-1).reshape(len(image), height * width, -1)
+
+
+def _shifted(values: np.ndarray, lag: int) -> np.ndarray:
+    return np.pad(values, ((0, 0), (lag, 0), (0, 0)))[:, : values.shape[1]]
+
+
+def polynomial_basis(theta: np.ndarray) -> np.ndarray:
+    """Orthonormal columns (n, terms) that span a constant and low powers of theta (n, p)."""
+    terms = monomials(theta, min(2, affordable_degrees(*theta.shape)[-1]))[:, : len(theta) // 3]
+    return np.linalg.qr(np.column_stack([np.ones(len(theta)), terms]))[0]
+
+
+def place_effects(
+    signals: np.ndarray, seen: np.ndarray, theta: np.ndarray, most: int, rng: np.random.Generator
+) -> np.ndarray:
+    """The patterns (t, r) along which places differ, in mean or spread, at any parameters.
+
+    These are the principal fitted components of the runs, and recover covariates that are hidden
+    in the simulator. Only those that stand out from chance are kept, so r is 0 for like trials.
+    """
+    centred = (signals - signals.sum(1, keepdims=True) / seen.sum(0).clip(1)) * seen
+    sizes = abs(centred)
+    sizes = (sizes - sizes.sum(1, keepdims=True) / seen.sum(0).clip(1)) * seen
+    moments = np.concatenate([centred, sizes], axis=2).transpose(0, 2, 1)
+    flat, basis = moments.reshape(len(moments), -1), polynomial_basis(theta).astype(np.float32)
+    coefficients = basis.T @ flat
+    residuals = flat - basis @ coefficients
+    noise = residuals.reshape(moments.shape).std((0, 2))[:, None] + 1e-9
+
+    def patterns(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scaled = (rows.reshape(len(rows), *moments.shape[1:]) / noise).reshape(-1, moments.shape[2])
+        return np.linalg.svd(scaled.astype(float), full_matrices=False)[1:]
+
+    # With the runs' signs flipped at random, only what chance gives is left.
+    by_chance = max(
+        patterns((basis.T * rng.choice([-1, 1], len(basis)).astype(np.float32)) @ residuals)[0][0]
+        for _ in range(3)
+    )
+    strengths, axes = patterns(coefficients)
+    rank = min(most, int(np.sum(strengths > 1.15 * by_chance + 0.5)))
+    noise_level = by_chance / (np.sqrt(axes.shape[1]) + np.sqrt(basis.shape[1] * moments.shape[1]))
+    return _denoised(strengths[:rank, None] * axes[:rank] / noise_level).T
+
+
+def _denoised(axes: np.ndarray) -> np.ndarray:
+    """Damp the frequencies at which an axis (r, t) does not stand out of its unit noise.
+
+    A smooth pattern loses most of its noise in this way, and a rough one is left as it is.
+    """
+    if not axes.size:
+        return axes
+    spectrum = fft.dct(axes, norm="ortho")
+    power = ndimage.uniform_filter1d(spectrum**2, _BAND)
+    smooth = fft.idct(spectrum * (1 - (1.5 / power.clip(1.51)) ** 2), norm="ortho")
+    return smooth / np.sqrt(np.mean(smooth**2, axis=1, keepdims=True))

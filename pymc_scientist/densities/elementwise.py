@@ -1,0 +1,178 @@
+"""The likelihood of a raw output as a product over its elements, with weights shared among them.
+
+    p(x | theta) = prod_t prod_c q_c(x[t, c] | theta, place t, x[t, :c], x[:t])
+
+One run of t rows is thus t training examples. Missing elements are left out of the product and
+of the context, in the simulations as in the data, so the likelihood is that of what was seen.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_scientist.base.archive import stored
+from pymc_scientist.densities.arrangement import Arrangement
+from pymc_scientist.densities.column import ColumnDensity, Elements, choose_measurement
+from pymc_scientist.densities.context import place_effects
+from pymc_scientist.densities.element_network import ElementNetwork
+from pymc_scientist.densities.measurement import Measurement
+
+_VALUES_AT_ONCE = 2**18
+_MOST_EXAMPLES = 2**21
+
+type Split = tuple[np.ndarray, np.ndarray]  # the training and the held-out runs of each member
+
+
+@dataclass(frozen=True)
+class Training:
+    """The size of the networks, and how long they are trained."""
+
+    width: int = 32
+    components: int = 4
+    embedding_size: int = 8  # hidden covariates that a place can have
+    steps: int | None = None  # by default more for more examples
+    rough_steps: int = 300  # enough to aim a round, and to tell the forms apart
+    device: str = "cpu"
+
+    def rough(self) -> "Training":
+        return replace(self, steps=min(self.rough_steps, self.steps or self.rough_steps))
+
+    def steps_for(self, examples: int) -> int:
+        return self.steps or int(np.clip(5 * examples**0.5, 1500, 10_000))
+
+
+@stored("elementwise_density")
+@dataclass(frozen=True)
+class ElementwiseDensity:
+    """An ensemble of densities of the modelled elements of one `Arrangement`."""
+
+    arrangement: Arrangement
+    measurements: list[Measurement]
+    columns: list[ColumnDensity | None]  # None for a column with no element to model
+
+    @classmethod
+    def fit(
+        cls,
+        arrangement: Arrangement,
+        theta: np.ndarray,
+        x: np.ndarray,
+        split: Split,
+        rng: np.random.Generator,
+        training: Training,
+    ) -> "ElementwiseDensity":
+        """Fit outputs x (n, k) at scaled parameters theta (n, p)."""
+        some = slice(-max(200, _VALUES_AT_ONCE // x.shape[1]), None)
+        measurements = [
+            choose_measurement(x[some][:, index[index >= 0]], theta[some], rng)
+            for index in arrangement.index.T
+        ]
+        arrangement, embedding = _with_places(
+            arrangement, measurements, theta, x, split[0], training.embedding_size, rng
+        )
+        places = [_subsample(np.flatnonzero(own), len(x), rng) for own in arrangement.modelled.T]
+        contexts: list[list[np.ndarray]] = [[] for _ in places]
+        for runs in _chunks(len(x), len(arrangement.index)):
+            for k, context in enumerate(arrangement.contexts(measurements, x[runs])):
+                contexts[k].append(context[np.arange(len(runs))[:, None], places[k][runs]])
+
+        def fit_column(k: int) -> ColumnDensity:
+            network = ElementNetwork(measurements[k], training.width, training.components)
+            values = np.take_along_axis(x, arrangement.index[places[k], k], axis=1)
+            elements = Elements(values, np.concatenate(contexts[k]), places[k])
+            options = {"steps": training.steps_for(values.size), "device": training.device}
+            return ColumnDensity.fit(network, theta, elements, embedding, split, rng, **options)
+
+        columns = [fit_column(k) if place.size else None for k, place in enumerate(places)]
+        return cls(arrangement, measurements, columns)
+
+    @property
+    def terms(self) -> int:
+        return int(self.arrangement.modelled.sum())
+
+    @property
+    def losses(self) -> dict[str, list[float]]:
+        return next(column.losses for column in self.columns[::-1] if column is not None)
+
+    def _elements(self, x: np.ndarray) -> Iterator[tuple[ColumnDensity, Elements]]:
+        table = self.arrangement
+        for k, context in enumerate(table.contexts(self.measurements, x)):
+            column, place = self.columns[k], np.flatnonzero(table.modelled[:, k])
+            if column is not None:
+                yield column, Elements(x[:, table.index[place, k]], context[:, place], place)
+
+    def log_prob(self, theta: np.ndarray, x: np.ndarray, member: int | None = None) -> np.ndarray:
+        """The log density of outputs x (m, k) at each theta (n, p), by all members or by one.
+
+        The shape is (members, n, m).
+        """
+        parts = [column.log_prob(theta, own, member) for column, own in self._elements(x)]
+        return np.sum(parts, axis=0)
+
+    def paired_log_prob(self, theta: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """The log density of each output (n, k) at its own theta (n, p): (members, n)."""
+        totals = [
+            sum(column.paired_log_prob(theta[runs], own) for column, own in self._elements(x[runs]))
+            for runs in _chunks(len(x), 8 * len(self.arrangement.index))
+        ]
+        return np.hstack(totals)
+
+    def sample(self, theta: np.ndarray, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Outputs x (n, k) with the modelled elements drawn afresh, each at its theta (n, p)."""
+        table, x = self.arrangement, x.copy()
+        rows = np.flatnonzero(table.modelled.any(1))
+        for runs in _chunks(len(x), len(table.index)):
+            # Rows that do not read the past can be drawn all at once.
+            for group in rows[:, None] if table.has_past else [rows]:
+                for k, column in enumerate(self.columns):
+                    place = group[table.modelled[group, k]]
+                    if column is not None and place.size:
+                        context = table.contexts(self.measurements, x[runs])[k][:, place]
+                        values = column.sample(theta[runs], context, place, rng)
+                        x[np.ix_(runs, table.index[place, k])] = values
+        return x
+
+
+def _chunks(runs: int, length: int) -> list[np.ndarray]:
+    """Groups of runs whose contexts fit in memory together."""
+    return np.array_split(np.arange(runs), min(runs, 1 + runs * length // _VALUES_AT_ONCE))
+
+
+def _subsample(places: np.ndarray, runs: int, rng: np.random.Generator) -> np.ndarray:
+    """For each run, the places (runs, t) to train on: all, unless those would be too many."""
+    count = max(1, _MOST_EXAMPLES // runs)
+    if count >= len(places):
+        return np.tile(places, (runs, 1))
+    starts = rng.integers(len(places), size=(runs, 1))
+    return rng.permutation(places)[(starts + np.arange(count)) % len(places)]
+
+
+def _with_places(
+    arrangement: Arrangement,
+    measurements: list[Measurement],
+    theta: np.ndarray,
+    x: np.ndarray,
+    training: np.ndarray,
+    size: int,
+    rng: np.random.Generator,
+) -> tuple[Arrangement, np.ndarray]:
+    """Add features of the place, and give each member's starting embedding (members, t, e).
+
+    There are none if the rows behave alike.
+    """
+    rows, most = len(arrangement.index), max(200, 4 * _MOST_EXAMPLES // arrangement.index.size)
+    parts = arrangement.signals(measurements, x[-most:])
+    signals, seen = np.concatenate(parts, axis=2), arrangement.seen_signals(parts)
+    theta, skipped = theta[-most:], max(0, len(x) - most)
+    if rows == 1 or not place_effects(signals, seen, theta, size, rng).size:
+        return replace(arrangement, covariates=np.empty((rows, 0))), np.zeros(
+            (len(training), rows, 0)
+        )
+    embedding = 0.02 * rng.normal(size=(len(training), rows, size))
+    for member, runs in zip(embedding, training, strict=True):
+        runs = runs[runs >= skipped] - skipped
+        effects = place_effects(signals[runs], seen, theta[runs], size, rng)
+        member[:, : effects.shape[1]] += effects
+    coordinates = np.indices(arrangement.grid or (rows,)).reshape(-1, rows).T
+    covariates = np.hstack([arrangement.covariates, coordinates, signals.mean(0)])
+    return replace(arrangement, covariates=covariates), embedding

@@ -1,0 +1,199 @@
+"""The likelihood of a long raw output, as a product over its elements with shared weights.
+
+Each observed array is read as rows of a few columns, or as an image. Held-out runs decide whether
+an element depends on those before it, and whether an image is better read by its frequencies.
+`pymc_scientist.densities.elementwise` has the formula.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from pymc_scientist.base.archive import stored
+from pymc_scientist.densities.arrangement import Arrangement
+from pymc_scientist.densities.elementwise import ElementwiseDensity, Split, Training
+from pymc_scientist.densities.spectral import SpectralDensity
+from pymc_scientist.learning.protocols import Learner, Likelihood, Parameters, Spec, TrainingSet
+from pymc_scientist.learning.stacking import calibrating_power
+from pymc_scientist.learning.validation import blocks
+from pymc_scientist.numerics.mixture import covariance_root
+from pymc_scientist.numerics.scaling import Scaler, is_count, squash
+
+type Factor = ElementwiseDensity | SpectralDensity
+
+
+@stored("whitener")
+@dataclass(frozen=True)
+class Whitener:
+    """Scales parameters and removes their correlation, so that narrow directions show."""
+
+    scaler: Scaler
+    centre: np.ndarray
+    matrix: np.ndarray
+
+    @classmethod
+    def fit(cls, data: TrainingSet) -> "Whitener":
+        scaled = data.scaler(data.parameters.values)
+        root = covariance_root(scaled, np.full(len(scaled), 1 / len(scaled)))
+        # A simplex has one direction without any spread, which must not be blown up.
+        variances, axes = np.linalg.eigh(root @ root.T)
+        matrix = axes / np.sqrt(variances + 1e-6) @ axes.T
+        return cls(data.scaler, scaled.mean(0), matrix)
+
+    def __call__(self, theta: np.ndarray) -> np.ndarray:
+        return squash((self.scaler(theta) - self.centre) @ self.matrix)
+
+
+@stored("elementwise_likelihood")
+@dataclass(frozen=True, repr=False)
+class ElementwiseLikelihood(Likelihood):
+    """The product of a factor for each table or image in the output."""
+
+    whitener: Whitener
+    factors: list[Factor]
+    forms: list[str]
+    calibration: float = 1.0
+
+    def replicates(self, parameters: Parameters, x: np.ndarray) -> np.ndarray:
+        theta = self.whitener(parameters.values)
+        return np.sum([factor.log_prob(theta, x) for factor in self.factors], axis=0)
+
+    def log_prob(self, parameters: Parameters, x: np.ndarray) -> np.ndarray:
+        return self.replicates(parameters, x).mean(0)
+
+    @property
+    def is_normalised(self) -> bool:
+        return True
+
+    @property
+    def power(self) -> float:
+        return self.calibration
+
+    @property
+    def terms(self) -> int:
+        return sum(factor.terms for factor in self.factors)
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        losses = {name: ("step", np.array(v)) for name, v in self.factors[0].losses.items()}
+        return {**losses, "form": " + ".join(self.forms), "power": self.calibration}
+
+
+@dataclass
+class ElementwiseLearner(Learner):
+    """Fits an `ElementwiseLikelihood`."""
+
+    training: Training = field(default_factory=Training)
+    shortest: int = 16  # fewer values share too little, and one network can model them jointly
+    widest: int = 8  # columns of a table; an array with more on both axes is an image
+    members: int = 4  # each holds out its own runs, so their spread shows the fit's error
+    held_out: float = 0.1
+    name: str = "elementwise"
+
+    def applies(self, spec: Spec) -> bool:
+        return spec.length >= self.shortest
+
+    def fit(
+        self, data: TrainingSet, rng: np.random.Generator, *, final: bool, previous: Any
+    ) -> Likelihood | None:
+        whitener, split = Whitener.fit(data), self.split(len(data), rng)
+        theta = whitener(data.parameters.values)
+        fits = [
+            self.fit_table(table, theta, data.x, split, rng, final=final)
+            for table in tables(data.spec, self.widest)
+        ]
+        fitted = ElementwiseLikelihood(whitener, [f for _, f in fits], [form for form, _ in fits])
+        if not final:
+            return fitted
+        return replace(fitted, calibration=_calibration(fitted, data, split[1]))
+
+    def split(self, runs: int, rng: np.random.Generator) -> Split:
+        """The training and the held-out runs of each member."""
+        count, order = (
+            int(np.clip(self.held_out * runs, min(20, runs // 4), 1000)),
+            rng.permutation(runs),
+        )
+        turns = np.array([np.roll(order, -k * count) for k in range(self.members)])
+        return turns[:, count:], turns[:, :count]
+
+    def fit_table(
+        self,
+        table: Arrangement,
+        theta: np.ndarray,
+        x: np.ndarray,
+        split: Split,
+        rng: np.random.Generator,
+        *,
+        final: bool,
+    ) -> tuple[str, Factor]:
+        """The best form, by a rough fit of each by one member. A later form must win clearly."""
+        forms = ["independent"]
+        if len(table.index) > 1:
+            forms.append("neighbours" if table.grid else "series")
+        is_whole = table.modelled.all()
+        if table.grid and is_whole and not is_count(x[:, table.index[:, 0]]).any():
+            forms.append("spectrum")
+        best = forms[0]
+        if len(forms) > 1 or not final:
+            first, held = (split[0][:1], split[1][:1]), split[1][0, :256]
+            fits = {f: _fit(f, table, theta, x, first, rng, self.training.rough()) for f in forms}
+            scores = {f: fit.paired_log_prob(theta[held], x[held])[0] for f, fit in fits.items()}
+            for form in forms[1:]:
+                gains = (scores[form] - scores[best]).clip(-50, 50)
+                if gains.mean() > gains.std() / np.sqrt(len(gains)):
+                    best = form
+            if not final:
+                return best, fits[best]
+        return best, _fit(best, table, theta, x, split, rng, self.training)
+
+
+def _fit(form: str, table: Arrangement, *arguments: Any) -> Factor:
+    if form == "spectrum":
+        return SpectralDensity.fit(table, *arguments)
+    return ElementwiseDensity.fit(replace(table, has_past=form != "independent"), *arguments)
+
+
+def _calibration(fitted: ElementwiseLikelihood, data: TrainingSet, held_out: np.ndarray) -> float:
+    """A product counts twice any dependence that it misses, so is tested on held-out runs."""
+    theta, tables = fitted.whitener(data.parameters.values), []
+    for member, runs in enumerate(held_out):
+        for rows in blocks(theta[runs], len(held_out) * data.spec.length):
+            parts = [
+                f.log_prob(theta[runs[rows]], data.x[runs[rows]], member) for f in fitted.factors
+            ]
+            tables.append(np.sum(parts, axis=0)[0])
+    return calibrating_power(tables)
+
+
+def tables(spec: Spec, widest: int) -> list[Arrangement]:
+    """The output as tables and images. Variables with equally many rows are read side by side."""
+    by_rows: dict[int, list[np.ndarray]] = {}
+    arrangements = []
+    for index in spec.columns.values():
+        if index.size <= widest and index.ndim <= 1 and spec.length > index.size * widest:
+            index = index.reshape(1, -1)  # a few values beside a long output
+        index = index.reshape(-1, index.shape[-1] if index.ndim > 1 else 1)
+        if min(index.shape) > widest:
+            covariates = _covariates(spec, index.shape)
+            arrangements.append(Arrangement(index.reshape(-1, 1), covariates, index.shape))
+        else:
+            index = index.T if index.shape[1] > widest else index
+            by_rows.setdefault(len(index), []).append(index)
+    for rows, parts in by_rows.items():
+        index = np.hstack(parts)
+        index = index[:, (index >= 0).any(0)]
+        # Choices come before the times that depend on them: the fewer values, the earlier.
+        variety = [min(len(np.unique(spec.observed[c[c >= 0]])), widest) for c in index.T]
+        index = index[:, np.argsort(variety, kind="stable")]
+        arrangements.append(Arrangement(index, _covariates(spec, (rows,))))
+    return [arrangement for arrangement in arrangements if arrangement.seen.any()]
+
+
+def _covariates(spec: Spec, shape: tuple[int, ...], most: int = 32) -> np.ndarray:
+    """The ``pm.Data`` that have a value for each row: (rows, features)."""
+    rows = int(np.prod(shape))
+    found = [
+        v.reshape(rows, -1) for v in spec.covariates.values() if v.shape[: len(shape)] == shape
+    ]
+    return np.nan_to_num(np.hstack([np.empty((rows, 0)), *found])[:, :most], posinf=0, neginf=0)

@@ -1,0 +1,71 @@
+"""Scoring likelihoods on runs that they were not fitted to."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from pymc_scientist.learning.protocols import Likelihood, Parameters
+from pymc_scientist.learning.stacking import Tables, stacking_weights
+
+TELLING_RUNS = 60  # held-out runs that can rule a learner out
+_BLOCK = (16, 128)  # the fewest and the most runs that are told apart at once
+_MOST_RUNS = 1024
+_MOST_VALUES = 2**21  # in all the tables of one likelihood
+
+
+@dataclass(frozen=True)
+class Validation:
+    """What held-out runs say of some learners. Without any such runs, the first one leads."""
+
+    names: list[str]
+    fallbacks: Collection[str] = ()
+    tables: Tables = field(default_factory=list)
+
+    @cached_property
+    def weights(self) -> dict[str, float]:
+        """Of the leaders, the heaviest first."""
+        if not self.tables:
+            return dict.fromkeys(self.names[:1], 1.0)
+        is_fallback = np.array([name in self.fallbacks for name in self.names])
+        weights = stacking_weights(self.tables, is_fallback)
+        return {self.names[k]: float(weights[k]) for k in np.argsort(-weights) if weights[k]}
+
+    @property
+    def runs(self) -> int:
+        return sum(table.shape[1] for table in self.tables)
+
+    def after(
+        self, fits: Mapping[str, Likelihood], parameters: Parameters, x: np.ndarray
+    ) -> "Validation":
+        """Judged on a new round, and on the rounds just before it if it is a small one."""
+        tables = []
+        for rows in blocks(parameters.unconstrained, x.shape[1]) if len(fits) > 1 else ():
+            logs = [fit.power * fit.log_prob(parameters[rows], x[rows]) for fit in fits.values()]
+            tables.append(np.array(logs))
+        if list(fits) == self.names:
+            for table in self.tables:
+                if sum(part.shape[1] for part in tables) < TELLING_RUNS:
+                    tables.append(table)
+        return Validation(list(fits), self.fallbacks, tables)
+
+
+def blocks(points: np.ndarray, length: int) -> list[np.ndarray]:
+    """Groups of the runs at points (n, d) whose outputs, of that length, are to be told apart.
+
+    Long outputs get small groups, to bound the cost. A group holds runs with near parameters,
+    since distant ones are told apart by any likelihood.
+    """
+    count = min(
+        len(points), _MOST_RUNS, max(2 * _BLOCK[0], 2 * _MOST_VALUES // (_BLOCK[0] * length))
+    )
+    if count < 2:
+        return []
+    largest = np.clip(_MOST_VALUES // (count * length), *_BLOCK)
+    scaled = points[:count] / (points[:count].std(0) + 1e-300)
+    groups = [np.arange(count)]
+    while len(groups[0]) > 1.5 * largest:  # each pass halves every group along its widest axis
+        orders = [rows[np.argsort(scaled[rows, scaled[rows].std(0).argmax()])] for rows in groups]
+        groups = [half for order in orders for half in np.array_split(order, 2)]
+    return groups

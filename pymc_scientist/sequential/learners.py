@@ -1,0 +1,29 @@
+"""The likelihood learners that "auto" and "nle" share."""
+
+from pymc_scientist.densities.elementwise import Training
+from pymc_scientist.learning.elementwise import ElementwiseLearner
+from pymc_scientist.learning.protocols import Learner
+from pymc_scientist.learning.vector import (
+    ScreeningLearner,
+    SummaryLearner,
+    TrialLearner,
+    VectorLearner,
+)
+from pymc_scientist.numerics.density import Recipe
+from pymc_scientist.problem.problem import Problem
+
+
+def likelihood_learners(problem: Problem, network: Recipe, iid: bool | None) -> list[Learner]:
+    """Those that the options allow, the plainest first. ``iid`` is the option of "nle"."""
+    trials = problem.identical_rows(iid)
+    whole = VectorLearner(network, trials, test_trials=bool(iid))
+    if callable(network.estimator):  # a user's module may fit one size only
+        return [whole, SummaryLearner(network)] if not iid else [whole]
+    if iid:
+        return [whole]
+    learners: list[Learner] = [whole]
+    if network.estimator == "auto":
+        learners.append(ElementwiseLearner(Training(steps=network.steps, device=network.device)))
+    if trials == 1 and iid is None:
+        learners.append(TrialLearner(network))
+    return [*learners, SummaryLearner(network), ScreeningLearner(network)]

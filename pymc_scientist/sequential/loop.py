@@ -1,0 +1,149 @@
+"""The one loop of rounds: fit, propose, simulate, validate.
+
+A round's runs first score the likelihoods that were fitted before it, and then join the training
+set, so holding them out costs no simulations.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+
+from pymc_scientist.errors import UnsupportedModel
+from pymc_scientist.learning.protocols import Learner, Spec, TrainingSet
+from pymc_scientist.learning.truncation import Truncation
+from pymc_scientist.learning.validation import TELLING_RUNS, Validation
+from pymc_scientist.problem.problem import Problem
+from pymc_scientist.sequential.arrays import SideTerms, parameters_of, training_set
+from pymc_scientist.simulation.engine import Runs
+
+
+class Proposal(Protocol):
+    """Decides how many runs the next round has, and where."""
+
+    name: str  # under which a store keeps its rounds
+
+    def size(self, problem: Problem, history: list[Runs]) -> int:
+        """The runs of the next round; 0 ends the rounds."""
+        ...
+
+    def __call__(
+        self,
+        problem: Problem,
+        fits: list[Any],
+        data: TrainingSet,
+        terms: SideTerms,
+        count: int,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, Truncation | None]:
+        """Parameters (count, parameters), and the region to train on from now on."""
+        ...
+
+
+@dataclass(frozen=True)
+class Start:
+    """The runs that are there before the first fit."""
+
+    history: list[Runs]
+    replays: Sequence[Runs] = ()  # already paid for, and taken as the next rounds
+
+    def holding_out(self, rounds: int) -> "Start":
+        """With the last of the runs replayed in some rounds, a fifth in each, to validate on."""
+        runs = Runs.join(self.history)
+        cuts = len(runs) - len(runs) // 5 * np.arange(rounds, -1, -1)
+        held = [runs[start:stop] for start, stop in pairwise(cuts)]
+        return Start([runs[: cuts[0]]], [*held, *self.replays])
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the rounds leave."""
+
+    fits: dict[str, Any]  # the leaders, the heaviest first, fitted in full to all the runs
+    rough_fits: dict[str, Any]  # the last fit of each learner during the rounds
+    validation: Validation
+    data: TrainingSet
+    terms: SideTerms
+    history: list[Runs]
+
+    @property
+    def spare_normalised(self) -> Any:
+        """A rough fit that can give the evidence, if none of the leaders can."""
+        if any(fit.is_normalised for fit in self.fits.values()):
+            return None
+        judged = [
+            self.rough_fits[name] for name in self.validation.names if name in self.rough_fits
+        ]
+        return next((fit for fit in judged if fit.is_normalised), None)
+
+
+def run_rounds(
+    problem: Problem,
+    spec: Spec,
+    learners: Sequence[Learner],
+    proposal: Proposal,
+    start: Start,
+    rng: np.random.Generator,
+    *,
+    most_leaders: int | None = None,
+) -> Outcome:
+    """Spend the rest of the budget. Without held-out runs, the first learner that fits leads."""
+    history, replays = list(start.history), list(start.replays)
+    fallbacks = {learner.name for learner in learners if learner.is_fallback(spec)}
+    validation = Validation([learner.name for learner in learners], fallbacks)
+    data, terms = training_set(problem, spec, Runs.join(history), None, rng)
+    rough: dict[str, Any] = {}
+
+    def fit(chosen: Sequence[Learner], final: bool) -> dict[str, Any]:
+        fits = {
+            learner.name: learner.fit(data, rng, final=final, previous=rough.get(learner.name))
+            for learner in (chosen if len(data) >= min(spec.size + 4, 15) else ())
+        }
+        return {name: fitted for name, fitted in fits.items() if fitted is not None}
+
+    while replays or proposal.size(problem, history):
+        count = 0 if replays else proposal.size(problem, history)
+        is_first = not rough
+        is_last = len(replays) <= 1 and count == problem.simulations_left
+        # Those that have clearly lost sit out the rounds in between.
+        is_open = is_first or is_last or 0 < validation.runs < TELLING_RUNS
+        staying = {learners[0].name, *validation.weights}
+        fits = fit([each for each in learners if is_open or each.name in staying], final=False)
+        rough |= fits
+        leaders = [fits[name] for name in validation.weights if name in fits and not is_first]
+        theta, truncation = proposal(problem, leaders or [*fits.values()], data, terms, count, rng)
+        runs = replays.pop(0) if replays else problem.run_round(theta, proposal.name)
+        history.append(runs)
+        if fits:
+            validation = _validated(problem, validation, fits, runs, terms)
+        data, terms = training_set(problem, spec, Runs.join(history), truncation, rng)
+
+    by_name = {learner.name: learner for learner in learners}
+    fits = fit([by_name[name] for name in validation.weights][:most_leaders], final=True)
+    for learner in learners:  # with all the runs in, the leaders' assumptions may have failed
+        fits = fits or fit([learner], final=True)
+    if not fits:
+        raise too_few_successes(history)
+    return Outcome(fits, rough, validation, data, terms, history)
+
+
+def too_few_successes(history: list[Runs]) -> UnsupportedModel:
+    """The refusal of runs that leave nothing to learn from."""
+    runs = Runs.join(history)
+    return UnsupportedModel(
+        f"{(~runs.ok).sum():,} of {len(runs):,} simulations failed, and the rest are too few "
+        "or too alike to learn from. Raise `simulations`, or keep the prior to values where the "
+        "simulator works."
+    )
+
+
+def _validated(
+    problem: Problem, validation: Validation, fits: dict[str, Any], runs: Runs, terms: SideTerms
+) -> Validation:
+    """Fits are judged only where they were trained."""
+    parameters, judged = parameters_of(problem, runs.theta), runs.ok
+    if terms.truncation is not None:
+        judged = judged & terms.truncation.near(parameters.unconstrained, judged, TELLING_RUNS)
+    return validation.after(fits, parameters[judged], runs.summaries[judged])

@@ -1,0 +1,117 @@
+"""Aiming a round at the data: by the tempered posterior, or by the prior cut down to it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pymc_scientist.learning.posterior import PosteriorDensity
+from pymc_scientist.learning.protocols import Likelihood, TrainingSet
+from pymc_scientist.learning.truncation import Truncation
+from pymc_scientist.numerics.mixture import GaussianMixture
+from pymc_scientist.problem.problem import Problem
+from pymc_scientist.samplers.posterior import run_tempering
+from pymc_scientist.samplers.surrogate import Effort
+from pymc_scientist.sequential.arrays import SideTerms, parameters_of
+from pymc_scientist.sequential.schedule import next_round
+from pymc_scientist.simulation.engine import Runs
+
+_FEWEST_POINTS = 1000  # from which a truncation is drawn
+
+
+def draw_roughly(
+    problem: Problem,
+    likelihood: Likelihood,
+    terms: SideTerms,
+    power: float,
+    count: int,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """At least ``count`` unconstrained points from the prior times a power of a likelihood."""
+    effort, target = Effort.of(likelihood.terms), terms.target(problem, likelihood, power)
+    particles = min(max(count, 500), effort.pilot_particles or np.inf)
+    run = run_tempering(
+        problem, target, 1, int(particles), rng, terms.cover, max_sweeps=effort.pilot_sweeps
+    )
+    points = run.points[0]
+    if len(points) < count:  # a mixture stands in for a likelihood that is slow to evaluate
+        more = GaussianMixture.select(points, np.ones(len(points)), rng).sample(4 * count, rng)
+        more = more[np.isfinite(problem.prior_at(more)[1])]
+        points = np.vstack([more, np.resize(points, (count, points.shape[1]))])[:count]
+    return rng.permutation(points)
+
+
+@dataclass
+class Scheduled:
+    """Rounds that end at the running ``totals``."""
+
+    totals: list[int]
+    name: str
+
+    def size(self, problem: Problem, history: list[Runs]) -> int:
+        return next_round(problem, self.totals)
+
+
+@dataclass
+class TemperedPosterior(Scheduled):
+    """An equal share from each leader's flattened posterior, so runs go to all their answers."""
+
+    power: float = 0.5  # doubles the variance, which covers the posterior's tails
+    least_power: float = 1 / 6  # shared weights learn most from runs this far out
+
+    def __call__(
+        self,
+        problem: Problem,
+        fits: list[Any],
+        data: TrainingSet,
+        terms: SideTerms,
+        count: int,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, Truncation | None]:
+        share, parts = -(-max(count, _FEWEST_POINTS) // len(fits)), []
+        for fit in fits:
+            # Flattened to under two elements a parameter, data would pass for mere noise.
+            power = np.clip(2 * data.spec.size / fit.terms, self.least_power, self.power)
+            parts.append(draw_roughly(problem, fit, terms, power, share, rng))
+        points = rng.permutation(np.vstack(parts))
+        return problem.from_unconstrained(points)[:count], Truncation.around(points, rng)
+
+
+@dataclass
+class TruncatedPrior(Scheduled):
+    """The prior in a region around a `PosteriorDensity`, whose loss then needs no correction."""
+
+    def __call__(
+        self,
+        problem: Problem,
+        fits: list[PosteriorDensity],
+        data: TrainingSet,
+        terms: SideTerms,
+        count: int,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, Truncation | None]:
+        points = fits[0].sample(problem.observed[None], 4 * _FEWEST_POINTS, rng)[0]
+        inside = np.isfinite(problem.prior_at(points)[1])
+        truncation = Truncation.around(points[inside] if inside.mean() > 0.1 else points, rng)
+
+        def log_weight(theta: np.ndarray) -> np.ndarray:
+            return truncation.log_weight(parameters_of(problem, theta).unconstrained)
+
+        run = run_tempering(problem, log_weight, 1, max(count, 500), rng, max_sweeps=12)
+        return problem.from_unconstrained(rng.permutation(run.points[0]))[:count], truncation
+
+
+@dataclass
+class Amortised(Scheduled):
+    """No aim at all: replayed rounds only serve to validate, and any data can be answered."""
+
+    def __call__(
+        self,
+        problem: Problem,
+        fits: list[Any],
+        data: TrainingSet,
+        terms: SideTerms,
+        count: int,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, Truncation | None]:
+        return problem.sample_prior(count, rng), terms.truncation
