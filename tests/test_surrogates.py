@@ -10,7 +10,7 @@ from scipy import stats
 
 import pymc_scientist as pms
 from pymc_scientist.numerics import gp_fitting
-from pymc_scientist.numerics.gaussian_process import LOG_NOISE_RANGE, trend_features
+from pymc_scientist.numerics.gaussian_process import LOG_NOISE_RANGE, Bumps, trend_features
 from pymc_scientist.sequential.acquisition import latin_hypercube
 
 
@@ -129,11 +129,32 @@ def test_a_correlation_may_change_with_the_parameters():
 
 def test_noise_that_overshoots_its_limit_is_pulled_back():
     """Where noise swamps all else, each row's log density falls by a half for each unit of it."""
-    x, too_much = np.linspace(-1, 1, 20)[:, None], np.array([[LOG_NOISE_RANGE[1] + 10.0]])
-    model = gp_fitting._Marginal(x[::4], too_much, bumps=0)
-    data = map(torch.as_tensor, (x, trend_features(x), np.ones((20, 1)), np.zeros(20)))
-    model(*data).log_prob(torch.as_tensor(x.T)).sum().backward()
-    assert model.noise_weights.grad.item() == pytest.approx(-10, rel=0.01)
+    x, rng = np.linspace(-1, 1, 20)[:, None], np.random.default_rng(0)
+    model = gp_fitting.HeteroskedasticGP(x[::4], Bumps.over(x, 2, rng), x, x, np.ones(20))
+    weights = model.likelihood.noise_covar.weights
+    weights.data[0, 0] = LOG_NOISE_RANGE[1] + 10
+    model.log_posterior().backward()
+    assert weights.grad[0, 0].item() == pytest.approx(-0.5, rel=0.01)
+
+
+def test_the_frozen_process_predicts_as_gpytorch_does():
+    rng = np.random.default_rng(0)
+    x, new = rng.normal(size=(90, 3)), 2 * rng.normal(size=(50, 3))  # the last is for the noise
+    y = 5 + np.sin(2 * x[:, :2]) + 0.1 * np.exp(x[:, 2:] / 2) * rng.normal(size=(90, 2))
+    process = gp_fitting.fit_gaussian_processes(x[:60], 2, y[:60], rng, iterations=15)
+    factor = rng.uniform(1, 3, 90)
+    ours = gp_fitting.condition(process, x, y, factor).predict(new)
+
+    with gp_fitting.eager_gpytorch(), torch.no_grad():
+        model = gp_fitting.HeteroskedasticGP.like(process, x, y, factor).eval()
+        trend = torch.as_tensor(trend_features(new[:, :2]))
+        theirs, noise = model(trend), model.likelihood.noise_covar().diagonal().numpy()
+        carried = model.kernel.features(trend)[0][..., : len(process.inducing)].square().sum(2)
+        variance = (theirs.variance - carried).numpy().T + process.amplitude**2
+    np.testing.assert_allclose(ours.mean, process.centre + process.scale * theirs.mean.numpy().T)
+    np.testing.assert_allclose(ours.variance, process.scale**2 * variance, rtol=1e-5)
+    np.testing.assert_allclose(process.noise(x) * factor, noise)
+    assert not np.allclose(ours.mean, process.predict(new).mean, rtol=1e-3)
 
 
 def test_bolfi_recovers_or_refuses_where_the_noise_is_not_gaussian():

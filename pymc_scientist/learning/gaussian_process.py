@@ -81,6 +81,14 @@ class ProcessLikelihood(Likelihood):
         """Whether its hyperparameters will do for that many runs."""
         return runs < GROWTH * self.learned_from
 
+    def conditioned(
+        self, theta: np.ndarray, y: np.ndarray, noise_factor: np.ndarray | float = 1.0
+    ) -> "ProcessLikelihood":
+        """Given outputs y (n, k) at theta (n, parameters), with the hyperparameters unchanged."""
+        from pymc_scientist.numerics.gp_fitting import condition
+
+        return replace(self, process=condition(self.process, self.inputs(theta), y, noise_factor))
+
 
 def fit_process(
     inputs: np.ndarray,
@@ -126,10 +134,7 @@ class SyntheticLikelihoodLearner(Learner):
         is_tested = self.needs_gaussian_noise  # a rival is judged on its own merits each round
         if not (final or is_tested) and previous and previous.is_current(len(data)):
             assert previous.features is not None
-            y = previous.features(data.x)
-            return replace(
-                previous, process=previous.process.conditioned(previous.inputs(theta), y)
-            )
+            return previous.conditioned(theta, previous.features(data.x))
         inputs = Inputs.of(spec.prior.values, focus=theta)
         x, reduce = inputs(theta), is_long(spec.length, spec.size)
         features, y = Features.fit(data.x, x[:, : spec.size], reduce=reduce)
@@ -171,9 +176,7 @@ class DiscrepancyLearner(Learner):
         if len(y) < spec.size + 4:
             return None
         if not final and previous and previous.is_current(len(data)):
-            return replace(
-                previous, process=previous.process.conditioned(previous.inputs(theta), y)
-            )
+            return previous.conditioned(theta, y)
         inputs = Inputs.of(spec.prior.values, focus=spec.prior.values)
         process = fit_process(inputs(theta), spec.size, y, rng, final)
         link = self._link(process.predict(inputs(theta)).mean[:, 0])

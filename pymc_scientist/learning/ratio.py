@@ -4,7 +4,7 @@ At each point, a logistic regression between its runs and reference runs from th
 gives log p(x | theta) / p(x) at the observed x.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -81,10 +81,10 @@ class RatioLearner(Learner):
         depth = np.maximum(np.quantile(log_ratio, 0.9) - log_ratio - self.trusted_depth - size, 0)
         eased = self.easing * np.log1p(depth / self.easing)
         y, doubt = (log_ratio + depth - eased - self.log_success)[:, None], 1 + eased**2 / 2
-        x = self.inputs(np.array([estimate.theta for estimate in estimates]))
+        theta = np.array([estimate.theta for estimate in estimates])
         if not final and previous and previous.is_current(len(data)):
-            return replace(previous, process=previous.process.conditioned(x, y, doubt))
-        process = fit_process(x, size, y, rng, final, doubt)
+            return previous.conditioned(theta, y, doubt)
+        process = fit_process(self.inputs(theta), size, y, rng, final, doubt)
         return ProcessLikelihood(
             self.inputs, process, RatioLink(), ["log ratio"], learned_from=len(data)
         )

@@ -1,11 +1,11 @@
-"""Fitted Gaussian processes with input-dependent noise, one for each of k outputs.
+"""Gaussian processes with input-dependent noise, one for each of k outputs, frozen into arrays.
 
-The kernel is a quadratic trend plus a Matern 5/2 term, which is carried by inducing points. So
-each process is a Bayesian linear model on m features, and its cost is linear in the data.
-`pymc_scientist.numerics.gp_fitting` learns the hyperparameters.
+`pymc_scientist.numerics.gp_fitting` defines, fits and conditions them in GPyTorch. Each is then a
+Bayesian linear model on m features. A sampler predicts from it some 100,000 times, which in this
+form is several times as fast, and a saved surrogate needs no torch.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -89,23 +89,6 @@ class GaussianProcesses:
         """The noise variance in standardised units, shape (k, n)."""
         logs = self.noise_weights @ noise_features(inputs, self.bumps).T
         return np.exp(logs.clip(*LOG_NOISE_RANGE))
-
-    def conditioned(
-        self, inputs: np.ndarray, y: np.ndarray, noise_factor: np.ndarray | float = 1.0
-    ) -> "GaussianProcesses":
-        """The posterior given outputs y (n, k), with the hyperparameters unchanged."""
-        spread = np.sqrt(self.noise(inputs) * noise_factor)
-        design = self.features(inputs) / spread[..., None]
-        targets = ((y - self.centre) / self.scale).T / spread
-        # QR of the stacked system keeps the digits that the normal equations would lose.
-        size = design.shape[2]
-        prior = np.broadcast_to(np.eye(size, size + 1), (len(design), size, size + 1))
-        system = np.concatenate([np.dstack([design, targets]), prior], axis=1)
-        triangle = np.linalg.qr(system, mode="r")
-        root = np.linalg.inv(triangle[:, :size, :size])
-        return replace(
-            self, root=root, weights=np.einsum("kab,kb->ka", root, triangle[:, :size, -1])
-        )
 
     def predict(self, inputs: np.ndarray) -> Prediction:
         """In the outputs' own units."""

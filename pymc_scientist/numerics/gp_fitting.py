@@ -1,6 +1,16 @@
-"""Learning the kernels and noise of `GaussianProcesses` by marginal likelihood, in GPyTorch."""
+"""The Gaussian process of noisy outputs: defined, fitted and conditioned in GPyTorch.
+
+    y_k(x) = trend_k(x) + matern_k(x) + noise,    log var(noise) = w_k . noise_features(x)
+
+for inputs x (n, d + e) and k independent outputs. The Matern term is carried by inducing points,
+so the covariance has low rank and the cost is linear in the data. `GaussianProcesses` is the
+conditioned model, frozen into arrays.
+"""
 
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,58 +30,211 @@ from pymc_scientist.numerics.torch_settings import isolated_torch
 
 with warnings.catch_warnings(action="ignore"):  # GPyTorch calls a function that torch deprecates
     import gpytorch
-    from linear_operator.operators import LowRankRootLinearOperator
+    from gpytorch.models.exact_prediction_strategies import LinearPredictionStrategy
+    from linear_operator.operators import (
+        DiagLinearOperator,
+        LowRankRootLinearOperator,
+        MatmulLinearOperator,
+    )
 
 _JITTER = 1e-9
 _VALUES = 3000
 _OVERFLOW = 300
 
 
-class _Marginal(gpytorch.models.GP):
-    """The distribution of k independent outputs at the training inputs."""
+def log_scale() -> gpytorch.constraints.Positive:
+    """The constraint under which a raw parameter is the logarithm of the value."""
+    return gpytorch.constraints.Positive(torch.exp, torch.log)
 
-    def __init__(self, inducing: np.ndarray, noise_weights: np.ndarray, bumps: int) -> None:
-        super().__init__()
-        (outputs, _), dimensions = noise_weights.shape, inducing.shape[1]
-        self.typical_length = np.log(2 * np.sqrt(dimensions))
-        self.kernel = gpytorch.kernels.MaternKernel(
-            ard_num_dims=dimensions,
-            batch_shape=torch.Size([outputs]),
-            lengthscale_constraint=gpytorch.constraints.Positive(torch.exp, torch.log),
+
+@contextmanager
+def eager_gpytorch() -> Iterator[None]:
+    """Settings for small models: one thread, and no lazy kernels, checks or talk of jitter."""
+    with (
+        isolated_torch(),
+        gpytorch.settings.lazily_evaluate_kernels(False),
+        gpytorch.settings.debug(False),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield
+
+
+def maximise(
+    objective: Callable[[], torch.Tensor], module: torch.nn.Module, iterations: int
+) -> None:
+    """Set a module's parameters by L-BFGS, each within 12 of where it starts."""
+    parameters = list(module.parameters())
+
+    def loss(vector: np.ndarray) -> tuple[float, np.ndarray]:
+        vector_to_parameters(torch.tensor(vector), parameters)
+        try:
+            value = -objective()
+        except RuntimeError:  # a trial step made a matrix singular; L-BFGS steps back
+            return 1e12, np.zeros_like(vector)
+        gradient = torch.cat([g.ravel() for g in torch.autograd.grad(value, parameters)])
+        return value.item(), gradient.numpy()
+
+    start = parameters_to_vector(parameters).detach().numpy()
+    best = minimize(
+        loss,
+        start,
+        jac=True,
+        method="L-BFGS-B",
+        bounds=[(value - 12, value + 12) for value in start],
+        options={"maxiter": iterations, "maxfun": 2 * iterations, "ftol": 1e-5},
+    )
+    vector_to_parameters(torch.tensor(best.x), parameters)
+
+
+class HeavyTailedPrior(gpytorch.priors.Prior):
+    """(1 + (x / scale) ** 2) ** -power: a Student's t, up to a constant."""
+
+    def __init__(self, scale: float, power: float) -> None:
+        torch.nn.Module.__init__(self)
+        self.scale, self.power = scale, power
+
+    def log_prob(self, x: torch.Tensor) -> torch.Tensor:
+        return -self.power * (x / self.scale).square().log1p()
+
+
+class TrendAndMatern(gpytorch.kernels.Kernel):
+    """A quadratic trend plus a Matern 5/2 term. It reads `trend_features` of the inputs."""
+
+    def __init__(self, inducing: np.ndarray, outputs: int) -> None:
+        super().__init__(batch_shape=torch.Size([outputs]))
+        self.inducing, self.dimensions = torch.as_tensor(inducing), inducing.shape[1]
+        typical = float(np.log(2 * np.sqrt(self.dimensions)))
+        self.matern = gpytorch.kernels.MaternKernel(
+            ard_num_dims=self.dimensions,
+            batch_shape=self.batch_shape,
+            lengthscale_constraint=log_scale(),
         )
-        self.kernel.raw_lengthscale.data.fill_(self.typical_length)
-        self.inducing, self.bumps = torch.as_tensor(inducing), bumps
+        self.matern.raw_lengthscale.data.fill_(typical)
         # Of the Matern term, the linear trend and the quadratic one.
         self.log_amplitudes = torch.nn.Parameter(torch.tensor([[-1.0, 0.0, -1.5]] * outputs))
-        self.noise_weights = torch.nn.Parameter(torch.as_tensor(noise_weights))
-        terms = trend_features(inducing).shape[1]
-        self.trend_group = [1] * (1 + dimensions) + [2] * (terms - 1 - dimensions)
+        products = trend_features(inducing).shape[1] - 1 - self.dimensions
+        self.trend_group = torch.tensor([1] * (1 + self.dimensions) + [2] * products)
+        normal = gpytorch.priors.NormalPrior
+        self.register_prior("lengths", normal(typical, 1.2), lambda m: m.matern.raw_lengthscale)
+        # Terms that the data do not ask for fade away, rather than fit noise.
+        self.register_prior("amplitudes", normal(-8.0, 3.0), lambda m: m.log_amplitudes)
+
+    def features(self, trend: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A root (k, n, m) of the covariance, and the Cholesky factor at the inducing points."""
+        count, amplitudes = len(self.inducing), self.log_amplitudes.exp()
+        points = torch.cat([self.inducing, trend[:, 1 : 1 + self.dimensions]])
+        inner, cross = self.matern(self.inducing, points).to_dense().tensor_split([count], dim=2)
+        root = torch.linalg.cholesky(inner + _JITTER * torch.eye(count, dtype=inner.dtype))
+        smooth = torch.linalg.solve_triangular(root, cross, upper=False).mT
+        parts = [smooth * amplitudes[:, :1, None], trend * amplitudes[:, None, self.trend_group]]
+        return torch.cat(parts, 2), root
+
+    def forward(self, x1: torch.Tensor, x2: torch.Tensor, diag: bool = False, **_: Any) -> Any:
+        left = self.features(x1)[0]
+        if torch.equal(x1, x2):
+            covariance = LowRankRootLinearOperator(left)
+        else:
+            covariance = MatmulLinearOperator(left, self.features(x2)[0].mT)
+        return covariance.diagonal() if diag else covariance
+
+    def prediction_strategy(self, *training: Any) -> LinearPredictionStrategy:
+        return LinearPredictionStrategy(*training)
+
+
+class LogLinearNoise(gpytorch.Module):
+    """The noise variance of each row, from its `noise_features` and a known factor."""
+
+    def __init__(self, features: np.ndarray, bumps: int, factor: np.ndarray, outputs: int) -> None:
+        super().__init__()
+        self.features, self.log_factor = torch.as_tensor(features), torch.as_tensor(np.log(factor))
+        self.weights = torch.nn.Parameter(torch.zeros(outputs, features.shape[1]))
+        # Heavy tails let the noise follow a few features closely, and ignore the others.
+        self.register_prior("slopes", HeavyTailedPrior(0.4, 1), lambda m: m.weights[:, 1:-bumps])
+        self.register_prior("bumps", HeavyTailedPrior(0.25, 1.5), lambda m: m.weights[:, -bumps:])
+
+    def forward(self, *_: Any, **__: Any) -> DiagLinearOperator:
+        # Past its upper limit the noise keeps a gradient, or a long step would strand it there.
+        highest = _OVERFLOW if self.training else LOG_NOISE_RANGE[1]
+        logs = (self.weights @ self.features.T).clamp(LOG_NOISE_RANGE[0], highest)
+        return DiagLinearOperator((logs + self.log_factor).exp())
+
+
+class HeteroskedasticGP(gpytorch.models.ExactGP):
+    """Standardised targets (n, k) at inputs (n, d + e), with a ``factor`` (n,) on their noise."""
+
+    def __init__(
+        self,
+        inducing: np.ndarray,
+        bumps: Bumps,
+        inputs: np.ndarray,
+        targets: np.ndarray,
+        factor: np.ndarray,
+    ) -> None:
+        outputs, trend = targets.shape[1], trend_features(inputs[:, : inducing.shape[1]])
+        noise = LogLinearNoise(noise_features(inputs, bumps), len(bumps.centres), factor, outputs)
+        likelihood = gpytorch.likelihoods._GaussianLikelihoodBase(noise)
+        super().__init__(torch.as_tensor(trend), torch.as_tensor(targets.T), likelihood)
+        self.kernel, self.bumps = TrendAndMatern(inducing, outputs), bumps
         self.double()
 
-    def inducing_root(self) -> torch.Tensor:
-        covariance = self.kernel(self.inducing).to_dense()
-        return torch.linalg.cholesky(covariance + _JITTER * torch.eye(len(self.inducing)).double())
+    @classmethod
+    def like(
+        cls, process: GaussianProcesses, inputs: np.ndarray, y: np.ndarray, factor: Any = 1.0
+    ) -> "HeteroskedasticGP":
+        """With the hyperparameters of a frozen process, and outputs y (n, k) in their own units."""
+        targets = (y - process.centre) / process.scale
+        self = cls(process.inducing, process.bumps, inputs, targets, factor + np.zeros(len(y)))
+        amplitudes = np.column_stack([process.amplitude, process.trend_scale[:, [0, -1]]])
+        self.kernel.initialize(log_amplitudes=torch.tensor(amplitudes).log())
+        self.kernel.matern.lengthscale = torch.tensor(process.lengthscale[:, None])
+        self.likelihood.noise_covar.initialize(weights=torch.tensor(process.noise_weights))
+        return self
 
-    def forward(
-        self, x: torch.Tensor, trend: torch.Tensor, noise: torch.Tensor, log_factor: torch.Tensor
-    ) -> gpytorch.distributions.MultivariateNormal:
-        amplitudes, cross = self.log_amplitudes.exp(), self.kernel(self.inducing, x).to_dense()
-        smooth = torch.linalg.solve_triangular(self.inducing_root(), cross, upper=False).mT
-        features = [smooth * amplitudes[:, :1, None], trend * amplitudes[:, None, self.trend_group]]
-        # Past its upper limit the noise keeps a gradient, or a long step would strand it there.
-        logs = (self.noise_weights @ noise.T).clamp(LOG_NOISE_RANGE[0], _OVERFLOW)
-        variance = (logs + log_factor).exp()
-        covariance = LowRankRootLinearOperator(torch.cat(features, 2)).add_diagonal(variance)
-        return gpytorch.distributions.MultivariateNormal(torch.zeros_like(variance), covariance)
+    def forward(self, trend: torch.Tensor) -> gpytorch.distributions.MultivariateNormal:
+        covariance = self.kernel(trend)
+        return gpytorch.distributions.MultivariateNormal(
+            trend.new_zeros(covariance.shape[:-1]), covariance
+        )
 
-    def log_prior(self) -> torch.Tensor:
-        lengths = ((self.kernel.raw_lengthscale - self.typical_length) / 1.2).square().sum()
-        # Terms that the data do not ask for fade away, rather than fit noise.
-        amplitudes = ((self.log_amplitudes + 8) / 3).square().sum()
-        # Heavy tails let the noise follow a few features closely, and ignore the others.
-        slopes = (self.noise_weights[:, 1 : -self.bumps] / 0.4).square().log1p().sum()
-        bumps = (self.noise_weights[:, -self.bumps :] / 0.25).square().log1p().sum()
-        return -0.5 * (lengths + amplitudes) - slopes - 1.5 * bumps
+    def log_posterior(self) -> torch.Tensor:
+        """Of the hyperparameters, for each row of data, summed over the outputs."""
+        marginal = gpytorch.mlls.ExactMarginalLogLikelihood(self.likelihood, self)
+        return marginal(self(*self.train_inputs), self.train_targets).sum()
+
+    @torch.no_grad()
+    def frozen(self, centre: np.ndarray, scale: np.ndarray) -> GaussianProcesses:
+        """The posterior given its data, as that of the weights of the kernel's features."""
+        self.eval()
+        features, inducing_root = self.kernel.features(*self.train_inputs)
+        noise = self.likelihood.noise_covar()
+        precision_root = (LowRankRootLinearOperator(features) + noise).chol_cap_mat
+        projected = features.mT @ noise.solve(self.train_targets[..., None])
+        amplitudes = self.kernel.log_amplitudes.exp()
+        return GaussianProcesses(
+            centre,
+            scale,
+            self.kernel.inducing.numpy(),
+            self.kernel.matern.lengthscale[:, 0].numpy(),
+            amplitudes[:, 0].numpy(),
+            torch.linalg.inv(inducing_root).mT.numpy(),
+            amplitudes[:, self.kernel.trend_group].numpy(),
+            self.bumps,
+            self.likelihood.noise_covar.weights.detach().numpy(),
+            weights=torch.cholesky_solve(projected, precision_root)[..., 0].numpy(),
+            root=torch.linalg.inv(precision_root).mT.numpy(),
+        )
+
+
+def condition(
+    process: GaussianProcesses,
+    inputs: np.ndarray,
+    y: np.ndarray,
+    noise_factor: np.ndarray | float = 1.0,
+) -> GaussianProcesses:
+    """The posterior given outputs y (n, k), with the hyperparameters unchanged."""
+    with eager_gpytorch():
+        model = HeteroskedasticGP.like(process, inputs, y, noise_factor)
+        return model.frozen(process.centre, process.scale)
 
 
 def fit_gaussian_processes(
@@ -94,59 +257,19 @@ def fit_gaussian_processes(
     iterations : int
         Of L-BFGS.
     """
-    x = inputs[:, :dimensions]
+    x, factor = inputs[:, :dimensions], noise_factor + np.zeros(len(y))
     centre, scale = y.mean(0), np.where(np.ptp(y, axis=0) > 0, y.std(0), 1.0)
     targets = (y - centre) / scale
     inducing = spread_subset(x, min(32 + 12 * dimensions, 96), rng)
     bumps = Bumps.over(x, int(np.clip(len(x) // 8, 2, 24)), rng)
-    trend, noise = trend_features(x), noise_features(inputs, bumps)
-    noise_weights = np.zeros((y.shape[1], noise.shape[1]))
-    residuals = targets - Ridge.fit(trend[:, 1:], targets).held_out
-    noise_weights[:, 0] = np.log(np.median(residuals**2, axis=0) + 1e-10)
-    data = [torch.as_tensor(a) for a in (x, trend, noise, np.log(noise_factor + np.zeros(len(x))))]
+    residuals = targets - Ridge.fit(trend_features(x)[:, 1:], targets).held_out
+    level = np.log(np.median(residuals**2, axis=0) + 1e-10)
 
     # A few hundred rows settle the hyperparameters; all rows then condition the processes.
     rows = rng.permutation(len(x))[: max(400, _VALUES // y.shape[1])]
-    data, targets = [tensor[rows] for tensor in data], targets[rows]
-
-    with isolated_torch(), gpytorch.settings.lazily_evaluate_kernels(False):
-        model = _Marginal(inducing, noise_weights, len(bumps.centres))
-        parameters = list(model.parameters())
-
-        def loss(vector: np.ndarray) -> tuple[float, np.ndarray]:
-            vector_to_parameters(torch.tensor(vector), parameters)
-            try:
-                fit = model(*data).log_prob(torch.as_tensor(targets.T)).sum()
-            except RuntimeError:  # a trial step made a matrix singular; L-BFGS steps back
-                return 1e12, np.zeros_like(vector)
-            value = -(fit + model.log_prior()) / np.sqrt(len(rows))
-            gradient = torch.cat([g.ravel() for g in torch.autograd.grad(value, parameters)])
-            return value.item(), gradient.numpy()
-
-        start = parameters_to_vector(parameters).detach().numpy()
-        with warnings.catch_warnings(action="ignore"):  # about jitter, at the same trial steps
-            best = minimize(
-                loss,
-                start,
-                jac=True,
-                method="L-BFGS-B",
-                bounds=[(value - 12, value + 12) for value in start],
-                options={"maxiter": iterations, "maxfun": 2 * iterations, "ftol": 1e-5},
-            )
-        vector_to_parameters(torch.tensor(best.x), parameters)
-        model.requires_grad_(False)
-        amplitudes = model.log_amplitudes.exp().numpy()
-        prior = GaussianProcesses(
-            centre,
-            scale,
-            inducing,
-            model.kernel.lengthscale[:, 0].numpy(),
-            amplitudes[:, 0],
-            torch.linalg.inv(model.inducing_root()).mT.numpy(),
-            amplitudes[:, model.trend_group],
-            bumps,
-            model.noise_weights.numpy(),
-            weights=np.empty(0),
-            root=np.empty(0),
-        )
-    return prior.conditioned(inputs, y, noise_factor)
+    with eager_gpytorch():
+        model = HeteroskedasticGP(inducing, bumps, inputs[rows], targets[rows], factor[rows])
+        model.likelihood.noise_covar.weights.data[:, 0] = torch.as_tensor(level)
+        maximise(lambda: model.log_posterior() * np.sqrt(len(rows)), model, iterations)
+        process = model.frozen(centre, scale)
+    return process if len(rows) == len(x) else condition(process, inputs, y, factor)
