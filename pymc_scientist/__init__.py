@@ -36,7 +36,11 @@ from pymc_scientist.science.averaging import predict_average
 from pymc_scientist.science.comparison import compare
 from pymc_scientist.science.design import rank_designs
 from pymc_scientist.science.history import History
+from pymc_scientist.science.law_search import LawProposer
+from pymc_scientist.science.laws import Part
+from pymc_scientist.science.space import Space
 from pymc_scientist.science.study import Study
+from pymc_scientist.science.suggestion import suggest_designs
 from pymc_scientist.simulation.engine import Runs
 from pymc_scientist.simulation.store import Store
 
@@ -47,15 +51,18 @@ __all__ = [
     "Draws",
     "Estimator",
     "History",
+    "LawProposer",
     "LearnedPrior",
     "Learner",
     "Likelihood",
     "MisspecificationWarning",
     "Parameters",
+    "Part",
     "PendingSimulations",
     "Problem",
     "Runs",
     "SimulatorError",
+    "Space",
     "Spec",
     "Store",
     "StoreError",
@@ -85,6 +92,7 @@ __all__ = [
     "sample",
     "simulate",
     "stored",
+    "suggest_designs",
     "train",
     "verdict",
 ]

@@ -14,7 +14,7 @@ from pymc_scientist.base.validation import Seed, check_keywords, one_of, resolve
 from pymc_scientist.forward import run_forward
 from pymc_scientist.problem.axis_labels import by_name
 from pymc_scientist.problem.compiled import compile_model
-from pymc_scientist.problem.experiment import Design, Experiment
+from pymc_scientist.problem.experiment import Design, Experiment, Setup
 from pymc_scientist.results.datatree import named_dataset
 from pymc_scientist.simulation.setup import WHERE, EngineOptions
 
@@ -64,6 +64,15 @@ class Belief:
             return cls(experiment, theta)
         return cls(experiment, theta, _draws(model, posterior, var_names))
 
+    @classmethod
+    def of_draws(
+        cls, experiment: Experiment, theta: np.ndarray, var_names: Sequence[str] | None = None
+    ) -> "Belief":
+        """From draws of the experiment's parameters, from which ``var_names`` must follow."""
+        if var_names is None or set(experiment.parameter_layout.names) <= set(var_names):
+            return cls(experiment, theta)
+        return cls(experiment, theta, experiment.evaluate(var_names, theta))
+
     def thinned(self, count: int, rng: np.random.Generator) -> "Belief":
         """At most ``count`` draws, evenly spaced and then shuffled."""
         rows = np.linspace(0, len(self.theta) - 1, min(count, len(self.theta))).astype(int)
@@ -73,14 +82,14 @@ class Belief:
 
     def simulate(
         self,
-        design: Design,
+        setup: Setup,
         repeats: int,
         seed: int,
         options: EngineOptions | None = None,
         progressbar: bool = False,
     ) -> np.ndarray:
         """Outcomes (repeats, n, outputs); NaN where a run failed."""
-        simulator, theta = self.experiment.simulator(design), np.tile(self.theta, (repeats, 1))
+        simulator, theta = setup.simulator, np.tile(self.theta, (repeats, 1))
         if (
             options is None or not simulator.has_black_box
         ):  # a graph is quicker than a worker's start
@@ -160,8 +169,9 @@ def predict(
     draws = whole_number("draws", usual[0] if draws is None else draws, 2)
     repeats = whole_number("repeats", usual[1] if repeats is None else repeats, 2)
     belief = belief.thinned(draws, rng)
+    setup = experiment.at(design)
     outcomes = belief.simulate(
-        design, repeats, resolve_seed(rng), EngineOptions(**where), progressbar
+        setup, repeats, resolve_seed(rng), EngineOptions(**where), progressbar
     )
     if np.isnan(outcomes).all():
         raise ValueError("Every simulation at these settings failed.")
@@ -169,11 +179,9 @@ def predict(
         mean, variance = np.nanmean(outcomes, (0, 1)), np.nanvar(outcomes, (0, 1))
         good = (~np.isnan(outcomes)).sum(0)
         noise = np.nansum(good * np.nanvar(outcomes, 0, ddof=1), 0) / (good * (good > 1)).sum(0)
-    layout = Layout.from_description(
-        [[s.name, s.shape, "float64"] for s in experiment.layout(design).slots]
-    )
+    layout = Layout.from_description([[s.name, s.shape, "float64"] for s in setup.layout.slots])
     values, structure = settings.under(design), experiment.structure
-    coords = _coords(experiment, design)
+    coords = _coords(setup, design)
 
     def group(arrays: Mapping[str, np.ndarray], *leading: str) -> xr.Dataset:
         return named_dataset(structure, arrays, leading, coords)
@@ -192,11 +200,12 @@ def predict(
     return tree
 
 
-def _coords(experiment: Experiment, design: Design) -> dict[str, Any]:
+def _coords(setup: Setup, design: Design) -> dict[str, Any]:
     """The model's labels that still hold at a design, and the design's own."""
+    experiment = setup.experiment
     structure, settings = experiment.structure, experiment.settings
     values = settings.under(design)
-    shapes = {slot.name: slot.shape for slot in experiment.layout(design).slots}
+    shapes = dict(setup.shapes)
     shapes |= {name: values[settings.data[name]].shape for name in design}
     stale = {dim for name in settings.changed(design) for dim in settings.dims[name][:1]}
     stale -= {dim for rv in experiment.parameters for dim in structure.dims.get(rv.name, ())}

@@ -1,10 +1,12 @@
 """A model's outcomes at any setting of its ``pm.Data``, compiled once for all settings."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable, graph_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors, toposort, truncated_graph_inputs, walk
 from pytensor.tensor.shape import Shape, Shape_i
@@ -13,11 +15,17 @@ from pymc_scientist.base.layout import Layout, Slot
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.densities import log_density_graph
 from pymc_scientist.problem.linking import LazyFunction
-from pymc_scientist.problem.resizing import following_the_data
+from pymc_scientist.problem.resizing import (
+    following_the_data,
+    leading_axis_follows,
+    resized,
+    substitute,
+)
 from pymc_scientist.problem.simulator import ModelSimulator
 from pymc_scientist.problem.structure import Structure, has_density
 
 Design = Mapping[str, Any]
+Shapes = Mapping[str, tuple[int, ...]]
 _VALUES_AT_ONCE = 2**16
 
 
@@ -25,16 +33,25 @@ class Experiment:
     """The observed variables as outcomes of a design, given some of the free variables.
 
     Those ``parameters`` are by default the structure's own. The others are drawn for each run.
+    With ``ndims``, each outcome has so many axes, whose lengths are given with the design.
     """
 
-    def __init__(self, structure: Structure, parameters: Sequence[Variable] | None = None) -> None:
+    def __init__(
+        self,
+        structure: Structure,
+        parameters: Sequence[Variable] | None = None,
+        ndims: Sequence[int] = (),
+    ) -> None:
         self.structure, self.settings = structure, structure.settings
         self.parameters = list(structure.parameters if parameters is None else parameters)
         self.parameter_layout = structure.layout_of(self.parameters)
         above = set(ancestors(structure.observed, blockers=self.parameters))
         hidden = above.intersection(structure.free).difference(self.parameters)
         self.has_likelihood = not hidden and all(map(has_density, structure.observed))
-        self._variants: dict[frozenset[str], Experiment] = {}
+        self._read = {name for name, data in self.settings.data.items() if data in above}
+        self._lengths = [[pt.lscalar() for _ in range(ndim)] for ndim in ndims]
+        self._inputs = [*self.settings.variables, *(n for shape in self._lengths for n in shape)]
+        self._variants: dict[object, Experiment] = {}
 
     def _following(self, given: Sequence[Variable]) -> dict[Variable, Variable]:
         random = [*self.structure.free, *self.structure.observed]
@@ -44,18 +61,29 @@ class Experiment:
     @cached_property
     def outcomes(self) -> list[Variable]:
         copies = self._following(self.parameters)
-        return [copies[rv] for rv in self.structure.observed]
+        outcomes = [copies[rv] for rv in self.structure.observed]
+        if not self._lengths:
+            return outcomes
+        stretched = {v: v for v in copies.values() if v not in outcomes}
+        for rv, shape in zip(outcomes, self._lengths, strict=True):
+            stretched[rv] = resized(substitute(rv, stretched), shape, set(stretched.values()))
+        return [stretched[rv] for rv in outcomes]
 
     @cached_property
-    def _function(self) -> BatchedFunction:
-        return BatchedFunction(self.parameters, self.outcomes, self.settings.variables)
+    def has_own_length(self) -> bool:
+        """Whether the number of outcomes follows from the design."""
+        return any(map(leading_axis_follows, self.outcomes))
+
+    @cached_property
+    def function(self) -> BatchedFunction:
+        return BatchedFunction(self.parameters, self.outcomes, self._inputs)
 
     @property
     def has_black_box(self) -> bool:
-        return self._function.has_black_box
+        return self.function.has_black_box
 
     def _shapes_of(self, variables: Sequence[Variable]) -> LazyFunction:
-        inputs = {variable: variable.type() for variable in self.settings.variables}
+        inputs = {variable: variable.type() for variable in self._inputs}
         shapes = graph_replace([variable.shape for variable in variables], inputs, strict=False)
         return LazyFunction(list(inputs.values()), shapes)
 
@@ -129,32 +157,47 @@ class Experiment:
                 )
         return relabelled
 
-    def _values(self, design: Design) -> list[np.ndarray]:
-        return list(self.settings.under(design).values())
+    def evaluate(self, names: Sequence[str], theta: np.ndarray) -> np.ndarray:
+        """Some parameters or Deterministics of them, side by side, shape (n, columns)."""
+        variables = [v for v in self.structure.unobserved if v.name in names]
+        if local := set(self.structure.free_above(variables)).difference(self.parameters):
+            raise ValueError(
+                f"{sorted(rv.name for rv in local)} are new in each experiment, so cannot be aims."
+            )
+        values = []
+        if variables:
+            function = BatchedFunction(self.parameters, variables)
+            values = function(len(theta), *self.parameter_layout.unpack(theta).values())
+        return np.hstack([theta[:, :0], *(value.reshape(len(theta), -1) for value in values)])
 
-    def layout(self, design: Design) -> Layout:
-        """The shapes of the outcomes of a design."""
-        shapes = [tuple(shape.tolist()) for shape in self._shapes(*self._values(design))]
-        for slot, shape in zip(
-            self.parameter_layout.slots, shapes[len(self.outcomes) :], strict=True
-        ):
+    def at(self, design: Design, shapes: Shapes | None = None) -> "Setup":
+        """The experiment at a design. Outcomes that the design does not size take ``shapes``."""
+        values = list(self.settings.under(design).values())
+        setup = self._setup(values)
+        if shapes is None or setup.shapes == shapes:
+            return setup
+        if self.has_own_length or not self._read.isdisjoint(design.keys()):
+            raise ValueError(f"This design gives outcomes of shapes {setup.shapes}, not {shapes}.")
+        wanted = [shapes[rv.name] for rv in self.structure.observed]
+        if (ndims := tuple(map(len, wanted))) not in self._variants:
+            self._variants[ndims] = Experiment(self.structure, self.parameters, ndims)
+        lengths = [np.asarray(length, "int64") for shape in wanted for length in shape]
+        return self._variants[ndims]._setup([*values, *lengths])
+
+    def _setup(self, values: list[np.ndarray]) -> "Setup":
+        shapes = [tuple(shape.tolist()) for shape in self._shapes(*values)]
+        observed = self.structure.observed
+        for slot, shape in zip(self.parameter_layout.slots, shapes[len(observed) :], strict=True):
             if shape != slot.shape:
                 raise ValueError(
                     f"This design changes the shape of the parameter {slot.name!r}, from "
                     f"{slot.shape} to {shape}, so its posterior does not apply."
                 )
-        return Layout(
-            [Slot(rv.name, s, rv.dtype) for rv, s in zip(self.outcomes, shapes, strict=False)]
-        )
-
-    def simulator(self, design: Design) -> ModelSimulator:
-        """Maps parameters to outcomes at that design."""
-        return ModelSimulator(
-            self._function, self.parameter_layout, self.layout(design), self._values(design)
-        )
+        slots = [Slot(rv.name, s, rv.dtype) for rv, s in zip(observed, shapes, strict=False)]
+        return Setup(self, values, Layout(slots))
 
     @cached_property
-    def _likelihood(self) -> tuple[BatchedFunction, LazyFunction, LazyFunction]:
+    def likelihood(self) -> tuple[BatchedFunction, LazyFunction, LazyFunction]:
         """What depends on the parameters alone; then the rest, row by row and for all pairs."""
         total, values = log_density_graph([*self.parameters, *self.outcomes], self.outcomes)
         data = [values[rv] for rv in self.outcomes]
@@ -163,43 +206,61 @@ class Experiment:
             for v in truncated_graph_inputs([total], data)
             if v not in data and not isinstance(v, Constant)
         ]
-        first = BatchedFunction(
-            [values[rv] for rv in self.parameters], parts, self.settings.variables
-        )
+        first = BatchedFunction([values[rv] for rv in self.parameters], parts, self._inputs)
 
         def rest(of_parts: tuple[int | None, ...], of_data: tuple[int | None, ...]) -> LazyFunction:
-            leading = [of_parts if varies else () for varies in first.varies] + [of_data] * len(
-                data
-            )
-            pairs = zip((*parts, *data), leading, strict=True)
+            leading = [of_parts if varies else () for varies in first.varies]
+            pairs = zip((*parts, *data), leading + [of_data] * len(data), strict=True)
             wide = {v: v.type.clone(shape=(*axes, *v.type.shape))() for v, axes in pairs}
             return LazyFunction(list(wide.values()), [vectorize_graph(total, wide)])
 
         return first, rest((None,), (None,)), rest((1, None), (None, 1))
 
+
+@dataclass
+class Setup:
+    """An experiment at one design: the values of its inputs, and the layout of its outcomes."""
+
+    experiment: Experiment
+    values: list[np.ndarray]
+    layout: Layout
+
+    @property
+    def shapes(self) -> Shapes:
+        return {slot.name: slot.shape for slot in self.layout.slots}
+
+    @property
+    def simulator(self) -> ModelSimulator:
+        experiment = self.experiment
+        return ModelSimulator(
+            experiment.function, experiment.parameter_layout, self.layout, self.values
+        )
+
+    def draw(self, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """One run in this process for each row: (n, parameters) to (n, outputs)."""
+        return self.simulator(theta, rng)
+
     def log_likelihood(
-        self, design: Design, theta: np.ndarray, outcomes: np.ndarray, *, paired: bool
+        self, theta: np.ndarray, outcomes: np.ndarray, paired: bool = False
     ) -> np.ndarray:
         """For parameters (m, ...) and outcomes (n, ...): all pairs (n, m), or row by row (n,)."""
-        first, by_row, by_pair = self._likelihood
-        computed = first(
-            len(theta), *self.parameter_layout.unpack(theta).values(), *self._values(design)
-        )
-        layout, lead = self.layout(design), () if paired else (None,)
+        first, by_row, by_pair = self.experiment.likelihood
+        parameters = self.experiment.parameter_layout.unpack(theta).values()
+        computed, lead = first(len(theta), *parameters, *self.values), () if paired else (None,)
         parts = [
             p[lead] if varies else p[0, ...]
             for p, varies in zip(computed, first.varies, strict=True)
         ]
         if paired:
-            logs = by_row(*parts, *layout.unpack(outcomes).values())[0]
+            logs = by_row(*parts, *self.layout.unpack(outcomes).values())[0]
         else:
-            step = max(1, _VALUES_AT_ONCE // (len(theta) * layout.size))
+            step = max(1, _VALUES_AT_ONCE // (len(theta) * self.layout.size))
             chunks = (outcomes[k : k + step, None] for k in range(0, len(outcomes), step))
             logs = np.vstack(
-                [by_pair(*parts, *layout.unpack(chunk).values())[0] for chunk in chunks]
+                [by_pair(*parts, *self.layout.unpack(chunk).values())[0] for chunk in chunks]
             )
             logs = np.broadcast_to(logs, (len(outcomes), len(theta)))
-        return np.where(np.isnan(logs), -np.inf, logs)
+        return np.fmax(logs, -np.inf)  # an undefined density counts as zero
 
 
 def _values_read(variable: Variable) -> set[Variable]:

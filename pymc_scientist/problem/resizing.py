@@ -81,6 +81,11 @@ def following_the_data(
     return copies
 
 
+def leading_axis_follows(variable: Variable) -> bool:
+    """Whether the length of a variable's first axis depends on a ``pm.Data``."""
+    return bool(variable.ndim) and _reads_data(*resolve_shapes([variable.shape[0]]))
+
+
 def _following(variable: Variable, named: Collection[Variable]) -> Variable:
     found = [(axis, n) for axis, n in _implied_lengths(variable, named) if axis >= -variable.ndim]
     lengths = resolve_shapes([*variable.shape, *(length for _, length in found)])

@@ -1,6 +1,6 @@
 """Beliefs over a pool of hypotheses, and predictions averaged over them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,13 @@ import xarray as xr
 from scipy.special import softmax
 
 from pymc_scientist.base.validation import Seed, resolve_seed
-from pymc_scientist.diagnostics.prediction import predict
+from pymc_scientist.diagnostics.prediction import Belief, predict
 from pymc_scientist.errors import UnsupportedModel
+from pymc_scientist.problem.experiment import Design
 from pymc_scientist.problem.rebuilding import Settings
 from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
+from pymc_scientist.science.search import Goal
 from pymc_scientist.simulation.setup import WHERE
 
 
@@ -45,6 +47,32 @@ def beliefs_of(
             raise UnsupportedModel(lacking)
         weights = softmax(logs)
     return results, weights
+
+
+def beliefs_at(
+    hypotheses: Hypotheses,
+    designs: Sequence[Design],
+    goal: Goal,
+    method: Methods,
+    results: Mapping[str, xr.DataTree] | None,
+    probabilities: Any,
+    rng: np.random.Generator,
+    progressbar: bool,
+    options: Mapping[str, Any],
+) -> tuple[list[Belief], np.ndarray]:
+    """Each hypothesis's belief about experiments like ``designs``, and their probabilities."""
+    pool.require_same_data(hypotheses)
+    designs = [*designs, *([] if goal.at is None else [goal.at])]
+    own = {k: [pool.own_settings(d, m, hypotheses) for d in designs] for k, m in hypotheses.items()}
+    interest = pool.own_variables(goal.var_names, hypotheses)
+    fitted = {k: pool.variables_to_fit(m, own[k], interest[k]) for k, m in hypotheses.items()}
+    results, weights = beliefs_of(
+        hypotheses, method, results, probabilities, rng, progressbar, options, fitted
+    )
+    beliefs = [
+        Belief.of(m, results[k], own[k], var_names=interest[k]) for k, m in hypotheses.items()
+    ]
+    return beliefs, weights
 
 
 def predict_average(

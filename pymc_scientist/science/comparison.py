@@ -104,9 +104,15 @@ def _by_evidence(
                 "'classifier' where there is no likelihood."
             )
     basis = _basis({name: fit.problem for name, fit in fits.fits.items()})
-    results, rows = fits.run(), {}
-    for name, result in results.items():
+    rows = {}
+    for name in hypotheses:
+        result = fits.sample(name)
         attrs = result["posterior"].attrs
+        if "log_evidence" not in attrs:
+            raise UnsupportedModel(
+                f"{fits.fits[name].method.name!r} gave no evidence for {name!r}, as its likelihood "
+                "is not of the raw data. Use 'classifier', or a `pms.Study`."
+            )
         check = pool.predictive_check(hypotheses[name], result, rng, EngineOptions.where(options))
         rows[name] = evidence_row(
             attrs["log_evidence"], attrs.get("log_evidence_se", np.nan), check, basis

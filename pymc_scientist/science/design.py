@@ -18,16 +18,18 @@ import xarray as xr
 from scipy.special import entr, softmax
 
 from pymc_scientist.base.progress import progress_bar
-from pymc_scientist.base.validation import Seed, one_of, resolve_seed, whole_number
+from pymc_scientist.base.validation import Seed, resolve_seed
 from pymc_scientist.diagnostics.prediction import Belief
 from pymc_scientist.errors import warn
 from pymc_scientist.numerics.density import Recipe
-from pymc_scientist.problem.experiment import Design
-from pymc_scientist.problem.rebuilding import Settings
-from pymc_scientist.science import hypotheses as pool
-from pymc_scientist.science.averaging import beliefs_of
+from pymc_scientist.problem.experiment import Design, Setup
+from pymc_scientist.science.averaging import beliefs_at
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
+from pymc_scientist.science.learned import LearnedExperiment, LearnedSetup, form
 from pymc_scientist.science.outcomes import Outcomes
+from pymc_scientist.science.scenarios import setups_at
+from pymc_scientist.science.search import Goal
+from pymc_scientist.science.space import Menu, Space
 from pymc_scientist.simulation.setup import EngineOptions
 
 COLUMNS = {
@@ -38,6 +40,7 @@ COLUMNS = {
     "variance": "variance_reduction",
 }
 _NEGLIGIBLE = 1e-9  # a probability at which a hypothesis cannot move any score
+_LEARNED_APART = 8  # the longest menu on which each design has a likelihood of its own
 
 
 def rank_designs(
@@ -78,8 +81,9 @@ def rank_designs(
     at : mapping, optional
         The settings that matter, for "variance".
     particles : int
-        Posterior draws used. A black box is run once for each, for each design and hypothesis.
-        A gain cannot be measured beyond the log of this number.
+        Posterior draws used. A black box is run once for each, at each of up to eight designs.
+        A longer menu shares that many runs, and one likelihood learned from them all. A
+        gain cannot be measured beyond the log of this number.
     likelihood : {"auto", "gaussian", "mixture", "flow"}
         The estimator that learns the likelihood of a hypothesis that has none.
     random_seed, progressbar
@@ -91,68 +95,39 @@ def rank_designs(
         Best first, indexed by position in ``designs``: ``information_gain`` in nats (or
         ``disagreement``, or ``variance_reduction``) and its Monte Carlo error ``se``.
     """
-    column = COLUMNS[one_of("target", target, COLUMNS)]
-    if (target == "variance") != (at is not None):
-        raise ValueError("`at` goes with `target='variance'`, and that needs it.")
-    particles = whole_number("particles", particles, 100)
+    if isinstance(designs, Space):
+        raise TypeError("A ranking needs a list. Use `space.grid()`, or `pms.suggest_designs`.")
+    goal, designs = Goal(target, None, var_names, at, particles, likelihood), Menu(designs).designs
+    column, particles = COLUMNS[target], goal.particles
     recipe = Recipe(likelihood, "autoregressive", steps=1000).check()
-    pool.require_same_data(hypotheses)
-    designs = designs.to_dict("records") if isinstance(designs, pd.DataFrame) else list(designs)
-    if not designs or not all(hasattr(design, "keys") for design in designs):
-        raise ValueError("`designs` must be a list of mappings from pm.Data names to values.")
-    settings = {
-        name: [
-            pool.own_settings(design, model, hypotheses)
-            for design in (*designs, {} if at is None else at)
-        ]
-        for name, model in hypotheses.items()
-    }
-    interest = pool.own_variables(var_names, hypotheses)
-    for name, model in hypotheses.items():
-        for design in settings[name]:
-            Settings(model).under(design)
-    fitted = {k: pool.variables_to_fit(m, settings[k], interest[k]) for k, m in hypotheses.items()}
     rng, where = np.random.default_rng(resolve_seed(random_seed)), EngineOptions.where(options)
-    results, weights = beliefs_of(
-        hypotheses, method, results, probabilities, rng, progressbar, options, fitted
+    beliefs, weights = beliefs_at(
+        hypotheses, designs, goal, method, results, probabilities, rng, progressbar, options
     )
-    names = [name for name, weight in zip(hypotheses, weights, strict=True) if weight > _NEGLIGIBLE]
-    weights = weights[weights > _NEGLIGIBLE]
-    beliefs = [
-        Belief.of(hypotheses[k], results[k], settings[k], var_names=interest[k]) for k in names
-    ]
-    beliefs = [belief.thinned(particles, rng) for belief in beliefs]
+    beliefs = [beliefs[k].thinned(particles, rng) for k in np.flatnonzero(weights > _NEGLIGIBLE)]
+    weights, experiments = weights[weights > _NEGLIGIBLE], [b.experiment for b in beliefs]
     # Every design gets the same noise, which makes their differences precise.
-    seeds, rows = [resolve_seed(rng) for _ in names], []
-
-    def simulate(position: int, repeats: int) -> list[np.ndarray]:
-        runs = []
-        for name, belief, seed in zip(names, beliefs, seeds, strict=True):
-            design, experiment = settings[name][position], belief.experiment
-            cheap = not experiment.has_black_box and (
-                at is not None or experiment.layout(design).size == 1
-            )
-            runs.append(
-                belief.simulate(design, repeats if cheap else max(1, repeats // 16), seed, where)
-            )
-        if len({part.shape[2] for part in runs}) > 1:
-            raise ValueError(
-                f"The hypotheses give outcomes of different shapes for design {position}."
-            )
-        return runs
-
-    cared = simulate(-1, 64) if at is not None else []
+    seeds, rows, cared = [resolve_seed(rng) for _ in beliefs], [], []
+    if at is not None:
+        cared = [
+            expected_outcomes(belief, setup, seed + 1, where)
+            for belief, setup, seed in zip(beliefs, setups_at(at, experiments), seeds, strict=True)
+        ]
+    own_setups = zip(*(setups_at(design, experiments) for design in designs), strict=True)
+    setups = [
+        _learned_once(belief, own, likelihood, rng, where)
+        for belief, own in zip(beliefs, own_setups, strict=True)
+    ]
     with progress_bar("Ranking designs", len(designs), progressbar, transient=True) as advance:
-        for position in range(len(designs)):
-            runs = simulate(position, 4)
+        for at_design in zip(*setups, strict=True):
+            parts = list(zip(beliefs, at_design, seeds, strict=True))
+            runs = [_simulate(belief, setup, seed, where) for belief, setup, seed in parts]
             if target == "disagreement":
                 rows.append(_disagreement(runs, weights))
             else:
                 outcomes = [
-                    Outcomes(
-                        belief, settings[name][position], part, recipe, np.random.default_rng(seed)
-                    )
-                    for name, belief, part, seed in zip(names, beliefs, runs, seeds, strict=True)
+                    Outcomes(belief, setup, own, recipe, np.random.default_rng(seed))
+                    for (belief, setup, seed), own in zip(parts, runs, strict=True)
                 ]
                 terms = (
                     _variance_terms(outcomes, weights, cared)
@@ -168,6 +143,41 @@ def rank_designs(
             "`draws`, to tell the best designs apart."
         )
     return table.sort_values(column, ascending=False, kind="stable")
+
+
+def _learned_once(
+    belief: Belief,
+    setups: Sequence[Setup],
+    likelihood: str,
+    rng: np.random.Generator,
+    where: EngineOptions,
+) -> Sequence[Setup | LearnedSetup]:
+    """On a long menu, one likelihood over parameters and designs stands in for a black box."""
+    is_long = len(setups) > _LEARNED_APART and len(set(map(form, setups))) == 1
+    if belief.experiment.has_likelihood or not is_long or likelihood == "flow":
+        return setups
+    budget, gaussian = _LEARNED_APART * len(belief.theta), likelihood == "gaussian"
+    learned = LearnedExperiment(
+        belief.experiment, setups, belief.theta, budget, rng, where, gaussian=gaussian
+    )
+    return [learned.standing_in(setup) for setup in setups]
+
+
+def _simulate(
+    belief: Belief, setup: Setup | LearnedSetup, seed: int, where: EngineOptions
+) -> np.ndarray:
+    """Runs (repeats, draws, outputs); repeats are cheap for a scalar outcome of a graph."""
+    if isinstance(setup, LearnedSetup):
+        return setup.draw(belief.theta, np.random.default_rng(seed))[None]
+    is_cheap = not belief.experiment.has_black_box and setup.layout.size == 1
+    return belief.simulate(setup, 4 if is_cheap else 1, seed, where)
+
+
+def expected_outcomes(belief: Belief, setup: Setup, seed: int, where: EngineOptions) -> np.ndarray:
+    """The noise-free outcome under each draw, shape (draws, outputs)."""
+    runs = belief.simulate(setup, 4 if belief.experiment.has_black_box else 64, seed, where)
+    means = np.nansum(runs, 0) / np.maximum((~np.isnan(runs)).sum(0), 1)
+    return np.where(np.isnan(runs).all(0), np.nanmean(runs, (0, 1)), means)
 
 
 def _marginals(outcomes: list[Outcomes], values: Sequence[np.ndarray | None]) -> list[np.ndarray]:
@@ -191,14 +201,9 @@ def _gain_terms(outcomes: list[Outcomes], weights: np.ndarray, target: str) -> l
 
 
 def _variance_terms(
-    outcomes: list[Outcomes], weights: np.ndarray, cared: list[np.ndarray]
+    outcomes: list[Outcomes], weights: np.ndarray, expected: list[np.ndarray]
 ) -> list[np.ndarray]:
     """The expected fall in a variance is the variance of the updated mean."""
-    expected = []
-    for runs in cared:
-        good = np.maximum((~np.isnan(runs)).sum(0), 1)
-        means = np.nansum(runs, 0) / good
-        expected.append(np.where(np.isnan(runs).all(0), np.nanmean(runs, (0, 1)), means))
     before = weights @ np.array([means.mean(0) for means in expected])
     terms = []
     for columns in _marginals(outcomes, expected):

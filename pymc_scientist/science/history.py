@@ -1,5 +1,6 @@
 """The record of a study's experiments, and a hypothesis's model of it."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import pymc as pm
 from pymc_scientist.base.archive import stored
 from pymc_scientist.problem.axis_labels import ROWS, align, by_name
 from pymc_scientist.problem.compiled import compile_model
+from pymc_scientist.problem.experiment import Design
 from pymc_scientist.problem.rebuilding import rebuild
 
 
@@ -20,6 +22,11 @@ class Record:
 
     design: dict[str, np.ndarray]
     observation: dict[str, np.ndarray]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the observation."""
+        return {name: values.shape for name, values in self.observation.items()}
 
 
 class History(tuple[Record, ...]):
@@ -35,6 +42,11 @@ class History(tuple[Record, ...]):
         """The observations, joined along their first axis."""
         return _joined([record.observation for record in self])
 
+    @property
+    def joined(self) -> Record:
+        """All experiments as one."""
+        return Record(self.settings, self.observed)
+
 
 def _joined(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
     return {name: np.concatenate([part[name] for part in parts]) for name in (parts or [{}])[0]}
@@ -42,8 +54,7 @@ def _joined(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
 
 def as_record(
     design: Any,
-    observation: Any,
-    observed: Sequence[str],
+    observation: Mapping[str, Any],
     models: Sequence[pm.Model],
     columns: Mapping[str, list[Any]],
 ) -> tuple[Record, dict[str, list[Any]]]:
@@ -52,19 +63,11 @@ def as_record(
     Labelled values are put in the order of the ``models``, or else of the earlier ``columns``.
     """
     design = by_name(design, "A design")
-    has_names = isinstance(observation, Mapping) or (
-        hasattr(observation, "keys") and set(observation.keys()) == set(observed)
-    )
-    if not has_names and len(observed) != 1:
-        raise ValueError("Give the observation as a mapping from observed variables to values.")
-    observation = (
-        by_name(observation, "An observation") if has_names else {observed[0]: observation}
-    )
     if both := design.keys() & observation.keys():
         raise ValueError(f"The names {sorted(both)} are in both the design and the observation.")
     dims = {k: v for model in models for k, v in model.named_vars_to_dims.items()}
     coords = {k: v for model in models for k, v in model.coords.items() if v is not None}
-    values = design | observation
+    values = {**design, **observation}
     # A design's rows and its outcomes are the same units, even if only one of them names them.
     rows = {dims[name][0] for name in values if dims.get(name)}
     if len(rows) == 1:
@@ -81,15 +84,27 @@ def as_record(
     }
 
 
+def own_part(design: Design, model: pm.Model) -> dict[str, Any]:
+    """The settings that a model has a ``pm.Data`` for."""
+    return {
+        variable.name: design[variable.name]
+        for variable in model.data_vars
+        if variable.name in design
+    }
+
+
+def stream(seed: int, *labels: object) -> np.random.Generator:
+    """A generator that depends on the labels alone, so a resumed study repeats its choices."""
+    return np.random.default_rng([seed, *hashlib.sha256(repr(labels).encode()).digest()[:16]])
+
+
 type Hypothesis = pm.Model | Callable[[History], pm.Model]
 
 
 def model_of(hypothesis: Hypothesis, history: History) -> pm.Model:
     """The hypothesis as a model of exactly these records."""
     if isinstance(hypothesis, pm.Model):
-        read = {variable.name for variable in hypothesis.data_vars}
-        settings = {name: values for name, values in history.settings.items() if name in read}
-        model = rebuild(hypothesis, settings, history.observed)
+        model = rebuild(hypothesis, own_part(history.settings, hypothesis), history.observed)
     elif not isinstance(model := hypothesis(history), pm.Model):
         raise TypeError(f"A hypothesis must be a PyMC model or return one, not {model!r}.")
     data = compile_model(model, None, simulate_latents=False).structure.data

@@ -14,7 +14,7 @@ from pymc_scientist.inference import Fit
 from pymc_scientist.numerics.typicality import Typicality
 from pymc_scientist.problem.axis_labels import by_name
 from pymc_scientist.problem.compiled import compile_model
-from pymc_scientist.problem.experiment import Design
+from pymc_scientist.problem.experiment import Design, Setup
 from pymc_scientist.problem.structure import can_draw
 from pymc_scientist.registry import find_method
 from pymc_scientist.results.misspecification import culprits
@@ -22,7 +22,7 @@ from pymc_scientist.simulation.setup import WHERE, EngineOptions
 
 Hypotheses = Mapping[str, pm.Model]
 Methods = str | Mapping[str, str]
-_PREDICTIVE_RUNS = 400
+_PREDICTIVE_DRAWS = 200
 
 
 def for_each(value: Any, names: Mapping[str, Any], what: str) -> dict[str, Any]:
@@ -118,8 +118,11 @@ class Fits:
             self._shapes[name] = whole_number("draws", shape[0]), whole_number("chains", shape[1])
             self.fits[name] = Fit(methods[name], model, resolve_seed(rng), progressbar, own)
 
+    def sample(self, name: str) -> xr.DataTree:
+        return self.fits[name].sample(*self._shapes[name])
+
     def run(self) -> dict[str, xr.DataTree]:
-        return {name: fit.sample(*self._shapes[name]) for name, fit in self.fits.items()}
+        return {name: self.sample(name) for name in self.fits}
 
 
 def store_apart(options: Mapping[str, Any], folder: str) -> dict[str, Any]:
@@ -129,21 +132,34 @@ def store_apart(options: Mapping[str, Any], folder: str) -> dict[str, Any]:
     return {**options, "store": Path(options["store"]) / folder}
 
 
+def fitted_belief(model: pm.Model, result: xr.DataTree) -> Belief:
+    """Variables that the result lacks are drawn anew, which can only make a test more lenient."""
+    lacking = [rv.name for rv in model.free_RVs if rv.name not in result["posterior"]]
+    return Belief.of(model, result, redraw=lacking)
+
+
+def replicates(
+    belief: Belief, setup: Setup, rng: np.random.Generator, options: EngineOptions
+) -> np.ndarray | None:
+    """Runs (repeats, draws, outputs) to test a fit by; None if the model cannot be drawn from."""
+    if not all(map(can_draw, belief.experiment.structure.observed)):
+        return None
+    repeats = 2 if belief.experiment.has_black_box else 10
+    return belief.thinned(_PREDICTIVE_DRAWS, rng).simulate(
+        setup, repeats, resolve_seed(rng), options
+    )
+
+
 def predictive_check(
     model: pm.Model, result: xr.DataTree, rng: np.random.Generator, options: EngineOptions
 ) -> tuple[float, str]:
-    """A p-value of the data among the posterior's own predictions; and what misses, if it fails.
-
-    Variables that the result lacks are drawn anew, which can only make the test more lenient.
-    """
-    lacking = [rv.name for rv in model.free_RVs if rv.name not in result["posterior"]]
-    belief = Belief.of(model, result, redraw=lacking).thinned(_PREDICTIVE_RUNS, rng)
-    structure = belief.experiment.structure
-    if not all(map(can_draw, structure.observed)):
+    """A p-value of the data among the posterior's own predictions; and what misses, if it fails."""
+    belief = fitted_belief(model, result)
+    if (runs := replicates(belief, belief.experiment.at({}), rng, options)) is None:
         return np.nan, ""
-    repeats = 1 if belief.experiment.has_black_box else 5
-    outcomes = np.concatenate(belief.simulate({}, repeats, resolve_seed(rng), options))
-    return judge(outcomes, structure.data_matrix(structure.data)[0], structure.data_layout.labels)
+    structure = belief.experiment.structure
+    observed = structure.data_matrix(structure.data)[0]
+    return judge(np.concatenate(runs), observed, structure.data_layout.labels)
 
 
 def judge(runs: np.ndarray, observed: np.ndarray, labels: list[str]) -> tuple[float, str]:

@@ -12,7 +12,8 @@ from pymc_scientist.numerics.density import ConditionalDensity, Pairs, Recipe
 from pymc_scientist.numerics.ridge import with_products
 from pymc_scientist.numerics.scaling import Scaler
 from pymc_scientist.numerics.success import SuccessModel
-from pymc_scientist.problem.experiment import Design
+from pymc_scientist.problem.experiment import Setup
+from pymc_scientist.science.learned import FEWEST_RUNS, LearnedSetup
 
 _KNOTS = 48  # of each of two kinds, at which the density of a scalar outcome is evaluated
 _FLOOR = -700.0
@@ -28,33 +29,38 @@ class Outcomes:
     def __init__(
         self,
         belief: Belief,
-        design: Design,
+        setup: Setup | LearnedSetup,
         runs: np.ndarray,
         recipe: Recipe,
         rng: np.random.Generator,
-        of_interest: bool = False,
+        given: np.ndarray | None = None,
     ) -> None:
-        self._focused = None
-        if belief.interest is not None and not of_interest:
-            self._focused = partial(Outcomes, belief, design, runs, recipe, rng, True)
-        self.theta, self.shape, self.values = (
-            belief.interest if of_interest else belief.theta,
-            runs.shape[:2],
-            runs.reshape(-1, runs.shape[2]),
-        )
-        self._success: SuccessModel | None = None
-        self._density: Callable[..., np.ndarray] = partial(belief.experiment.log_likelihood, design)
+        """With ``given`` (draws, k), the likelihood is of those variables alone."""
+        self._given = partial(Outcomes, belief, setup, runs, recipe, rng)
+        self._interest = belief.interest if given is None else None
+        self.theta = belief.theta if given is None else given
+        self.shape, self.values = runs.shape[:2], runs.reshape(-1, runs.shape[2])
         ok, theta = ~np.isnan(self.values[:, 0]), np.tile(self.theta, (len(runs), 1))
-        if ok.sum() < 50:
-            raise UnsupportedModel(f"Nearly all runs of the design {dict(design)} failed.")
-        self._scaler = Scaler.fit(self.theta)
-        if of_interest or not belief.experiment.has_likelihood:
-            self._density = self._learn(theta[ok], self.values[ok], recipe, rng)
-            self._success = SuccessModel.fit(self._scaler(theta), ok, rng)
-        self._failure_rate = 1 - ok.mean()
+        if ok.sum() < FEWEST_RUNS:
+            raise UnsupportedModel("Nearly all runs at one of the designs failed.")
+        self._failure_rate, self._scaler = 1 - ok.mean(), Scaler.fit(self.theta)
+        self._density: Callable[..., np.ndarray] = setup.log_likelihood
+        self._log_success = np.zeros(len(self.theta))
+        if given is None and isinstance(setup, LearnedSetup):
+            self._log_success = setup.log_success(self.theta)
+        elif given is not None or not belief.experiment.has_likelihood:
+            success = SuccessModel.fit(self._scaler(theta), ok, rng)
+            if success is not None:
+                self._log_success = success.log_chance(self._scaler(self.theta))
+            self._density = self._learn(theta[ok], self.values[ok], recipe, rng, success)
 
     def _learn(
-        self, theta: np.ndarray, values: np.ndarray, recipe: Recipe, rng: np.random.Generator
+        self,
+        theta: np.ndarray,
+        values: np.ndarray,
+        recipe: Recipe,
+        rng: np.random.Generator,
+        success: SuccessModel | None,
     ) -> Callable[..., np.ndarray]:
         """A density in the outcomes' own units, so that hypotheses can be compared."""
         half_cell = 0.5 * np.all(values % 1 == 0, axis=0)
@@ -71,36 +77,28 @@ class Outcomes:
             logs = fitted.log_prob(pairs(theta, outcomes[:, None] if paired else outcomes[None]))
             # A cell's mass is a probability, to which the scale of its column does not apply.
             logs = logs + np.log(np.diag(fitted.linear.root))[half_cell > 0].sum()
+            if success is not None:
+                logs = logs + success.log_chance(self._scaler(theta))[:, None]
             return logs[:, 0] if paired else logs.T
 
         return density
 
-    def _log_success(self) -> np.ndarray:
-        if self._success is None:
-            return np.zeros(len(self.theta))
-        return self._success.log_chance(self._scaler(self.theta))
-
-    def log_own(self) -> np.ndarray:
+    def _log_own(self) -> np.ndarray:
         """The log likelihood of each run under the draw that made it, shape (n,)."""
         ok, repeats = ~np.isnan(self.values[:, 0]), self.shape[0]
-        success = np.tile(self._log_success(), repeats)
-        logs = np.log(-np.expm1(success)) if self._success else np.zeros(len(ok))
+        failing = np.tile(-np.expm1(self._log_success), repeats)
+        logs = np.log(np.where(failing > 0, failing, 1))  # a graph fails for certain, or never
         theta = np.tile(self.theta, (repeats, 1))
-        logs[ok] = success[ok] + self._density(theta[ok], self.values[ok], paired=True)
+        logs[ok] = self._density(theta[ok], self.values[ok], paired=True)
         return logs
 
     def parameter_gains(self) -> np.ndarray:
         """What each run tells of the variables of interest, in nats, shape (n,)."""
-        if self._focused is None:
-            return self.log_own() - self.marginal(self.values)[:, 0]
-        if not self._focused.args[0].interest.size:
+        if self._interest is None:
+            return self._log_own() - self.marginal(self.values)[:, 0]
+        if not self._interest.size:
             return np.zeros(len(self.values))
-        return self._focused().parameter_gains()
-
-    def likelihoods(self, outcomes: np.ndarray) -> np.ndarray:
-        """The log likelihood of successful outcomes (n, outputs) under each draw, (n, draws)."""
-        logs = self._density(self.theta, outcomes, paired=False)
-        return logs + self._log_success() if self._success else logs
+        return self._given(self._interest).parameter_gains()
 
     def marginal(self, outcomes: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
         """For outcomes (n, outputs): their log predictive density, as the first column.
@@ -110,7 +108,7 @@ class Outcomes:
         values = np.empty((len(self.theta), 0)) if values is None else values
         ok = ~np.isnan(outcomes[:, 0])
         result = np.empty((len(outcomes), 1 + values.shape[1]))
-        failing = -np.expm1(self._log_success()) + 1e-300
+        failing = -np.expm1(self._log_success) + 1e-300
         result[~ok] = np.r_[np.log(self._failure_rate + 1e-300), failing @ values / failing.sum()]
         distinct, copies = outcomes[ok], np.arange(ok.sum())
         if not np.any(distinct % 1):
@@ -138,7 +136,7 @@ class Outcomes:
     def _average(self, outcomes: np.ndarray, values: np.ndarray) -> np.ndarray:
         parts = []
         for part in np.array_split(outcomes, 1 + len(outcomes) * len(self.theta) // _PAIRS_AT_ONCE):
-            logs = np.maximum(self.likelihoods(part), -1e300)
+            logs = np.maximum(self._density(self.theta, part, paired=False), -1e300)
             top = logs.max(1, keepdims=True)
             weights = np.exp(np.maximum(logs - top, _FLOOR))
             total = weights.sum(1, keepdims=True)

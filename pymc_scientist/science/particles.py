@@ -1,0 +1,251 @@
+"""A posterior that follows a study's records one at a time, without being fitted again.
+
+A record reweights the particles, and the mean weight is its share of the evidence. When the weights
+grow uneven, the particles are tempered across the records since they last moved. They start again
+from the prior only if that fails, or to look for a mode that they have lost.
+
+For a black box the likelihood is learned. Each record brings new runs from the current posterior,
+at its own design and the earlier ones, and the particles are tempered from the network as it was to
+the network as it is. The evidence and the surprise come from the runs at the record's own design.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import logsumexp
+
+from pymc_scientist.numerics.tempering import Tempered, temper
+from pymc_scientist.numerics.weights import effective_size, normalise, systematic_resample
+from pymc_scientist.problem.experiment import Experiment, Setup
+from pymc_scientist.problem.problem import Problem
+from pymc_scientist.problem.structure import can_draw
+from pymc_scientist.science import learned
+from pymc_scientist.science.history import History, Record, own_part
+from pymc_scientist.science.learned import DesignRuns, Learning
+from pymc_scientist.science.scoring import IMPOSSIBLE, predictive_score, surprise
+from pymc_scientist.simulation.setup import EngineOptions
+
+LogLikelihood = Callable[[np.ndarray], np.ndarray]  # (n, parameters) to (n,)
+Streams = Callable[..., np.random.Generator]  # a generator for some labels
+
+PARTICLES = 2000
+_SWEEPS = 10  # a rung, while following the records
+_STUCK = 0.9  # a correlation with the start, at which the particles have hardly moved
+_SECOND_LOOKS = (16, 64, 256, 1024, 4096)  # numbers of records
+_ROUNDS_KEPT = 8  # of a black box's runs, in training
+
+
+class Particles:
+    """Weighted points in a problem's unconstrained space, given the first ``seen`` records."""
+
+    def __init__(
+        self, problem: Problem, experiment: Experiment, count: int, streams: Streams
+    ) -> None:
+        self.problem, self.experiment, self._streams = problem, experiment, streams
+        self._settle(problem.prior_points(count, streams("prior")))
+        self.seen, self.log_evidence, self.variance = 0, 0.0, 0.0
+        self.surprises: list[float] = []  # each record's signed normal score, before it was seen
+        self.learning: Learning | None = None
+
+    def _settle(self, points: np.ndarray) -> None:
+        self._points, self._theta = points, self.problem.from_unconstrained(points)
+        self._log_weights = np.zeros(len(points))
+
+    def follow(self, history: History) -> None:
+        """Take in the records that are new."""
+        for seen in range(self.seen, len(history)):
+            self.surprises += [self._add(History(history[: seen + 1]), self._streams(seen))]
+            self.seen = seen + 1
+
+    def _add(self, history: History, rng: np.random.Generator) -> float:
+        raise NotImplementedError
+
+    def _rows(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return systematic_resample(normalise(self._log_weights), count, rng)
+
+    def draws(self, rng: np.random.Generator) -> np.ndarray:
+        """Equally weighted, shape (particles, parameters)."""
+        return self._theta[self._rows(len(self._theta), rng)]
+
+    def _at(self, record: Record) -> tuple[Setup, np.ndarray]:
+        """The experiment at a record's design, and its outcome as a row (1, outputs)."""
+        setup = self.experiment.at(own_part(record.design, self.problem.users_model), record.shapes)
+        return setup, setup.layout.as_matrix(record.observation)
+
+    def _temper(
+        self,
+        start: np.ndarray,
+        before: LogLikelihood,
+        after: LogLikelihood,
+        rng: np.random.Generator,
+        sweeps: int = _SWEEPS,
+    ) -> Tempered | None:
+        """From one likelihood's posterior to another's; None if that rules out every point."""
+
+        def target(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            theta, log_prior = self.problem.prior_at(points)
+            inside, change = np.isfinite(log_prior), np.full(len(points), -np.inf)
+            if inside.any():
+                logs = before(theta[inside])
+                log_prior[inside] += logs
+                change[inside] = after(theta[inside]) - np.maximum(logs, -1e300)
+            return log_prior, change
+
+        if not np.isfinite(after(self.problem.from_unconstrained(start))).any():
+            return None
+        return temper(target, start[None], rng, max_sweeps=sweeps)
+
+
+def _no_data(theta: np.ndarray) -> np.ndarray:
+    return np.zeros(len(theta))
+
+
+class ExactParticles(Particles):
+    """Under the model's own likelihood."""
+
+    def __init__(
+        self, problem: Problem, experiment: Experiment, count: int, streams: Streams
+    ) -> None:
+        super().__init__(problem, experiment, count, streams)
+        self._moved = (0, 0.0, 0.0)  # the records, log evidence and its variance at the last move
+        self._are_independent = True
+
+    def _likelihood(self, records: tuple[Record, ...]) -> LogLikelihood:
+        if not records:
+            return _no_data
+        setup, outcome = self._at(History(records).joined)
+        step = max(16, 2**17 // outcome.size)
+        return lambda theta: np.concatenate(
+            [
+                setup.log_likelihood(theta[k : k + step], outcome)[0]
+                for k in range(0, len(theta), step)
+            ]
+        )
+
+    def _of_last(self, history: History, theta: np.ndarray, alone: bool) -> np.ndarray:
+        """The likelihood of the last record, taken alone or given those before it."""
+        if alone:
+            return self._likelihood(history[-1:])(theta)
+        earlier = np.maximum(self._likelihood(history[:-1])(theta), -1e300)
+        return self._likelihood(history)(theta) - earlier
+
+    def _add(self, history: History, rng: np.random.Generator) -> float:
+        count, score = len(history), np.nan
+        if self.log_evidence == IMPOSSIBLE:
+            return score
+        theta = self.draws(rng)
+        # The rows of a time series are not independent. A few records are enough to tell.
+        if self._are_independent and (count <= 8 or count.bit_count() == 1):
+            few = theta[:: len(theta) // 8]
+            alone, given = (self._of_last(history, few, alone) for alone in (True, False))
+            self._are_independent = np.allclose(alone, given, 1e-6, 1e-6)
+        if self._are_independent and all(map(can_draw, self.experiment.structure.observed)):
+            setup, outcome = self._at(history[-1])
+            score = surprise(outcome[0], setup.draw(theta, rng), rng)
+        log_weights = self._log_weights + self._of_last(history, self._theta, self._are_independent)
+        is_sound = np.isfinite(log_weights).any() and self._reweight(history, log_weights, rng)
+        # A shock may mean that the truth lies in a mode that was once too faint to keep.
+        is_first_shock = abs(score) > 3.5 and not any(abs(s) > 3.5 for s in self.surprises[-4:])
+        if not is_sound or count in _SECOND_LOOKS or (is_first_shock and count > 2):
+            self._start_again(history, rng, must=not np.isfinite(log_weights).any())
+        return score
+
+    def _reweight(
+        self, history: History, log_weights: np.ndarray, rng: np.random.Generator
+    ) -> bool:
+        """Returns whether the particles can be trusted afterwards."""
+        records, log_evidence, variance = self._moved
+        size, count = effective_size(normalise(log_weights)), len(log_weights)
+        if size >= count / 2:
+            self._log_weights = log_weights
+            self.log_evidence = log_evidence + float(logsumexp(log_weights, b=1 / count))
+            self.variance = variance + max(0.0, 1 / size - 1 / count)
+            return True
+        before, after = self._likelihood(history[:records]), self._likelihood(history)
+        run = self._temper(self._points, before, after, rng)
+        if run is not None:
+            self._accept(run, len(history), log_evidence, variance)
+        return run is not None and run.correlation[-1] < _STUCK
+
+    def _accept(self, run: Tempered, records: int, log_evidence: float, variance: float) -> None:
+        self._settle(run.points[0])
+        self.log_evidence = float(log_evidence + run.log_evidence)
+        self.variance = variance + run.log_evidence_se**2
+        self._moved = (records, self.log_evidence, self.variance)
+
+    def _start_again(self, history: History, rng: np.random.Generator, must: bool) -> None:
+        """Fit from the prior. Either way of fitting errs by missing mass, so the more is kept."""
+        start = self.problem.prior_points(len(self._points), rng)
+        run = self._temper(start, _no_data, self._likelihood(history), rng)
+        if run is None:
+            self.log_evidence = IMPOSSIBLE if must else self.log_evidence
+            return
+        doubt = 2 * np.sqrt(self.variance + run.log_evidence_se**2)
+        if must or run.log_evidence > self.log_evidence + doubt:
+            self._accept(run, len(history), 0.0, 0.0)
+
+    def mixed(self, history: History, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Nearly independent draws, shape (count, parameters)."""
+        likelihood = self._likelihood(history)
+        run = self._temper(self._points[self._rows(count, rng)], likelihood, likelihood, rng, 200)
+        assert run is not None
+        return self.problem.from_unconstrained(run.points[0])
+
+
+class LearnedParticles(Particles):
+    """Under a learned likelihood. ``runs`` has a batch for each record, and is added to."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        experiment: Experiment,
+        streams: Streams,
+        runs: list[DesignRuns],
+        simulations: int,
+        where: EngineOptions,
+    ) -> None:
+        super().__init__(problem, experiment, PARTICLES // 2, streams)
+        self._runs, self._simulations, self._where = runs, simulations, where
+        self._before: LogLikelihood = _no_data
+
+    def _add(self, history: History, rng: np.random.Generator) -> float:
+        setups, outcomes = zip(*map(self._at, history), strict=True)
+        if len(self._runs) < len(history):
+            earlier = self._simulations // 2 if len(history) > 1 else 0
+            counts = [*learned.shared_out(earlier, len(history) - 1), self._simulations - earlier]
+            own = self._streams(len(history), "runs")
+            self._runs.append(
+                learned.simulate_across(setups, counts, self._theta, own, self._where)
+            )
+        kept = self._runs[max(0, len(history) - _ROUNDS_KEPT) : len(history)]
+        design = learned.inputs(setups[-1], np.empty((1, 0)))
+        is_new = np.all(kept[-1].x[:, self._theta.shape[1] :] == design, axis=1)
+        log_density, variance, score = predictive_score(
+            outcomes[-1][0], kept[-1].outcomes[is_new], rng
+        )
+        network = learned.train(kept, rng, self.learning and self.learning.network)
+        self.learning = Learning(learned.form(setups[-1]), network, kept)
+        after = _LearnedLikelihood(self.learning, setups, np.vstack(outcomes))
+        if run := self._temper(self._points, self._before, after, rng, _SWEEPS // 2):
+            self._settle(run.points[0])
+            self._before = after
+        self.log_evidence, self.variance = self.log_evidence + log_density, self.variance + variance
+        return score
+
+
+class _LearnedLikelihood:
+    """Of all records. It falls away outside the parameters that the network was trained at."""
+
+    def __init__(self, learning: Learning, setups: tuple[Setup, ...], outcomes: np.ndarray) -> None:
+        self._network, self._outcomes = learning.network, outcomes
+        self._designs = np.vstack([learned.inputs(setup, np.empty((1, 0))) for setup in setups])
+        x = np.vstack([runs.x for runs in learning.runs])
+        trained = x[:, : x.shape[1] - self._designs.shape[1]]
+        self._low, self._high, self._spread = trained.min(0), trained.max(0), trained.std(0)
+
+    def __call__(self, theta: np.ndarray) -> np.ndarray:
+        records = len(self._designs)
+        x = np.hstack([np.repeat(theta, records, 0), np.tile(self._designs, (len(theta), 1))])
+        logs = self._network.log_prob(x, np.tile(self._outcomes, (len(theta), 1)), paired=True)
+        beyond = (theta - theta.clip(self._low, self._high)) / (self._spread + 1e-300)
+        return logs.reshape(-1, records).sum(1) - 2 * np.square(beyond.clip(-1e6, 1e6)).sum(1)
