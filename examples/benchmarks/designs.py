@@ -28,7 +28,12 @@ class Location:
             sources = pm.Uniform("sources", 0, 1, shape=(2, 2))
             if black_box:
                 pm.CustomDist(
-                    "y", sources, place, random=self.draw, signature="(k,d),(n,d)->(n)", observed=[1.0]
+                    "y",
+                    sources,
+                    place,
+                    random=self.draw,
+                    signature="(k,d),(n,d)->(n)",
+                    observed=[1.0],
                 )
             else:
                 pm.Normal("y", self.mean(sources, place), 0.5, observed=[1.0])
@@ -97,7 +102,9 @@ class Preferences:
 def spce(task, truth, designs, y, rng):
     """The log of the truth's likelihood over the mean likelihood of it and the contrasts."""
     blocks = (task.prior(AT_ONCE, rng) for _ in range(CONTRASTS // AT_ONCE))
-    logs = np.concatenate([task.log_likelihood(part, designs, y) for part in (truth[None], *blocks)])
+    logs = np.concatenate(
+        [task.log_likelihood(part, designs, y) for part in (truth[None], *blocks)]
+    )
     return logs[0] - special.logsumexp(logs, b=1 / len(logs))
 
 

@@ -1,7 +1,7 @@
 """One likelihood over parameters and designs, learned from a black box's runs."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 SIMULATIONS = 2000
 FEWEST_RUNS = 50
+_ROUNDS_KEPT = 12  # in training
 
 
 @stored("design_runs")
@@ -28,6 +29,8 @@ class DesignRuns:
 
     x: np.ndarray
     outcomes: np.ndarray
+    form: str  # of the designs
+    purpose: str = ""  # equal for calls that these runs can serve
 
 
 def inputs(setup: Setup, theta: np.ndarray) -> np.ndarray:
@@ -37,9 +40,9 @@ def inputs(setup: Setup, theta: np.ndarray) -> np.ndarray:
     return np.hstack([theta, np.broadcast_to(design, (len(theta), len(design)))])
 
 
-def form(setup: Setup) -> Hashable:
+def form(setup: Setup) -> str:
     """Equal for the designs that one network can serve."""
-    return (*(value.shape for value in setup.values), *setup.shapes.values())
+    return repr([*(value.shape for value in setup.values), *setup.shapes.values()])
 
 
 class _AcrossDesigns:
@@ -66,6 +69,7 @@ def simulate_across(
     theta: np.ndarray,
     rng: np.random.Generator,
     where: EngineOptions,
+    purpose: str = "",
 ) -> DesignRuns:
     """So many runs at each design in turn, from the rows of ``theta`` in a random order."""
     theta = theta[np.resize(rng.permutation(len(theta)), sum(counts))]
@@ -74,7 +78,7 @@ def simulate_across(
     outcomes = run_forward(simulator, np.c_[theta, numbers], where, resolve_seed(rng), False)  # type: ignore[arg-type]
     outcomes[~np.isfinite(outcomes).all(1)] = np.nan
     x = [inputs(setup, theta[numbers == k]) for k, setup in enumerate(setups)]
-    return DesignRuns(np.vstack(x), outcomes)
+    return DesignRuns(np.vstack(x), outcomes, form(setups[0]), purpose)
 
 
 def shared_out(total: int, parts: int) -> list[int]:
@@ -82,31 +86,69 @@ def shared_out(total: int, parts: int) -> list[int]:
     return np.diff(np.arange(parts + 1) * total // max(parts, 1)).tolist()
 
 
-def train(
-    runs: Sequence[DesignRuns],
-    rng: np.random.Generator,
-    start: "OutcomeNetwork | None" = None,
-    gaussian: bool = False,
-) -> "OutcomeNetwork":
-    """A network fitted to all these runs."""
-    from pymc_scientist.science.outcome_network import OutcomeNetwork  # imports torch
-
-    x, y = np.vstack([part.x for part in runs]), np.vstack([part.outcomes for part in runs])
-    if (good := np.isfinite(y[:, 0]).sum()) < FEWEST_RUNS:
-        raise UnsupportedModel(
-            f"Only {good} of {len(y)} runs succeeded, too few to learn a likelihood from. "
-            "Raise `simulations`."
-        )
-    return OutcomeNetwork.fit(x, y, rng, start=start, gaussian=gaussian)
-
-
 @dataclass
-class Learning:
-    """A network for designs of one `form`, and the runs that it last learned from."""
+class Learner:
+    """A network for each `form` of design, trained on batch after batch of ``runs``.
 
-    form: Hashable
-    network: "OutcomeNetwork"
-    runs: list[DesignRuns]
+    Only the runs need saving, as the same batches always give the same networks.
+    """
+
+    seed: int
+    runs: list[DesignRuns] = field(default_factory=list)
+    gaussian: bool = False
+    networks: dict[str, "OutcomeNetwork"] = field(default_factory=dict, init=False)
+    _learned: int = field(default=0, init=False)
+
+    def recent(self, count: int) -> list[DesignRuns]:
+        """The batches that the network learns from, once there are ``count`` in all."""
+        alike = [runs for runs in self.runs[:count] if runs.form == self.runs[count - 1].form]
+        return alike[-_ROUNDS_KEPT:]
+
+    def learn(self, count: int) -> None:
+        """Catch up with the first ``count`` batches."""
+        from pymc_scientist.science.outcome_network import OutcomeNetwork  # imports torch
+
+        for position in range(self._learned, count):
+            batches, kind = self.recent(position + 1), self.runs[position].form
+            x, y = np.vstack([b.x for b in batches]), np.vstack([b.outcomes for b in batches])
+            if (good := np.isfinite(y[:, 0]).sum()) < FEWEST_RUNS:
+                raise UnsupportedModel(
+                    f"Only {good} of {len(y)} runs succeeded, too few to learn a likelihood from. "
+                    "Raise `simulations`."
+                )
+            # The latest runs are the nearest to the posterior.
+            ages = np.repeat(np.arange(len(batches))[::-1], [len(b.x) for b in batches])
+            self.networks[kind] = OutcomeNetwork.fit(
+                x,
+                y,
+                0.8**ages,
+                np.random.default_rng([self.seed, position]),
+                start=self.networks.get(kind),
+                gaussian=self.gaussian,
+            )
+            self._learned = position + 1
+
+    def cover(
+        self,
+        setups: Sequence[Setup],
+        theta: np.ndarray,
+        simulations: int,
+        where: EngineOptions,
+        purpose: str = "",
+    ) -> None:
+        """Share new runs among some designs and learn from them, unless that was just done."""
+        if not self.runs or self.runs[-1].purpose != purpose:
+            rng = np.random.default_rng([self.seed, len(self.runs), 1])
+            shares = list(zip(setups, shared_out(simulations, len(setups)), strict=True))
+            groups = [
+                [s for s in shares if form(s[0]) == kind]
+                for kind in dict.fromkeys(map(form, setups))
+            ]
+            self.runs += [
+                simulate_across(*zip(*group, strict=True), theta, rng, where, purpose)  # type: ignore
+                for group in groups
+            ]
+        self.learn(len(self.runs))
 
 
 @dataclass
@@ -135,48 +177,14 @@ class LearnedSetup:
 
 
 class LearnedExperiment:
-    """Stands in for an `Experiment`, at designs like those of the ``setups`` that it learns from.
+    """Stands in for an `Experiment`, at designs like those that a `Learner` has covered."""
 
-    Parameters
-    ----------
-    setups : sequence of Setup
-        ``simulations`` runs are shared among them.
-    theta : ndarray, shape (n, parameters)
-    earlier : Learning, optional
-        What a study has learned so far, to go on from.
-    """
-
-    def __init__(
-        self,
-        experiment: Experiment,
-        setups: Sequence[Setup],
-        theta: np.ndarray,
-        simulations: int,
-        rng: np.random.Generator,
-        where: EngineOptions,
-        *,
-        gaussian: bool = False,
-        earlier: Learning | None = None,
-    ) -> None:
-        self._experiment, self.settings = experiment, experiment.settings
-        self.has_own_length = experiment.has_own_length
-        self._networks: dict[Hashable, OutcomeNetwork] = {}
-        counts = shared_out(simulations, len(setups))
-        for kind in dict.fromkeys(map(form, setups)):
-            alike = [k for k, setup in enumerate(setups) if form(setup) == kind]
-            new = simulate_across(
-                [setups[k] for k in alike], [counts[k] for k in alike], theta, rng, where
-            )
-            if earlier is not None and earlier.form == kind:
-                runs = [*earlier.runs[-3:], new]
-                self._networks[kind] = train(runs, rng, earlier.network, gaussian)
-            else:
-                self._networks[kind] = train([new], rng, None, gaussian)
+    def __init__(self, experiment: Experiment, learner: Learner) -> None:
+        self._experiment, self._networks = experiment, learner.networks
+        self.settings, self.has_own_length = experiment.settings, experiment.has_own_length
 
     def at(self, design: Design, shapes: Shapes | None = None) -> LearnedSetup:
-        return self.standing_in(self._experiment.at(design, shapes))
-
-    def standing_in(self, real: Setup) -> LearnedSetup:
+        real = self._experiment.at(design, shapes)
         if form(real) not in self._networks:
             raise UnsupportedModel(
                 "A setting changes the shape of a black box's outcome. Give a menu, not a space."

@@ -48,10 +48,7 @@ class OutcomeNetwork:
         self._whitener = np.linalg.inv(self._root).T
         with isolated_torch(seed):
             sizes = (x.shape[1], _WIDTH, _WIDTH, _WIDTH)
-            hidden = [
-                (torch.nn.Linear(a, b), torch.nn.SiLU())
-                for a, b in pairwise(sizes)
-            ]
+            hidden = [(torch.nn.Linear(a, b), torch.nn.SiLU()) for a, b in pairwise(sizes)]
             head = torch.nn.Linear(_WIDTH, 1 + _COMPONENTS * (1 + 2 * y.shape[1]))
             with torch.no_grad():
                 for linear, _ in hidden:
@@ -66,6 +63,7 @@ class OutcomeNetwork:
         cls,
         x: np.ndarray,
         y: np.ndarray,
+        weights: np.ndarray,
         rng: np.random.Generator,
         *,
         start: "OutcomeNetwork | None" = None,
@@ -77,7 +75,7 @@ class OutcomeNetwork:
         else:
             network, steps = cls(x, y, int(rng.integers(2**63))), _FIRST_STEPS
         if not gaussian:
-            network._train(x, y, steps, rng)
+            network._train(x, y, weights, steps, rng)
         return network
 
     def _suits(self, x: np.ndarray, y: np.ndarray) -> bool:
@@ -128,10 +126,19 @@ class OutcomeNetwork:
         logs = (logs.sum(-1) + log_weights).logsumexp(-1) + torch.nn.functional.logsigmoid(odds)
         return torch.where(residuals[..., 0].isnan(), torch.nn.functional.logsigmoid(-odds), logs)
 
-    def _train(self, x: np.ndarray, y: np.ndarray, steps: int, rng: np.random.Generator) -> None:
+    def _train(
+        self,
+        x: np.ndarray,
+        y: np.ndarray,
+        weights: np.ndarray,
+        steps: int,
+        rng: np.random.Generator,
+    ) -> None:
         scaled, residuals, log_slopes = self._prepared(x, y)
         is_held_out = np.arange(len(x)) % _HELD_OUT == 0
-        held_out, training = np.flatnonzero(is_held_out), np.flatnonzero(~is_held_out)
+        chances = weights * ~is_held_out
+        batches = rng.choice(len(x), (steps, _BATCH), p=chances / chances.sum())
+        held_out = np.flatnonzero(is_held_out & (rng.random(len(x)) < weights))
 
         def loss(rows: np.ndarray) -> torch.Tensor:
             mixture = self._mixture(scaled[rows])
@@ -150,7 +157,7 @@ class OutcomeNetwork:
                             best, state = score, deepcopy(self._layers.state_dict())
                 if step < steps:
                     optimiser.zero_grad()
-                    loss(rng.choice(training, _BATCH)).backward()
+                    loss(batches[step]).backward()
                     torch.nn.utils.clip_grad_norm_(self._layers.parameters(), 3, foreach=True)
                     optimiser.step()
                     schedule.step()

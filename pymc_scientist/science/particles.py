@@ -21,7 +21,7 @@ from pymc_scientist.problem.problem import Problem
 from pymc_scientist.problem.structure import can_draw
 from pymc_scientist.science import learned
 from pymc_scientist.science.history import History, Record, own_part
-from pymc_scientist.science.learned import DesignRuns, Learning
+from pymc_scientist.science.learned import Learner
 from pymc_scientist.science.scoring import IMPOSSIBLE, predictive_score, surprise
 from pymc_scientist.simulation.setup import EngineOptions
 
@@ -32,7 +32,6 @@ PARTICLES = 2000
 _SWEEPS = 10  # a rung, while following the records
 _STUCK = 0.9  # a correlation with the start, at which the particles have hardly moved
 _SECOND_LOOKS = (16, 64, 256, 1024, 4096)  # numbers of records
-_ROUNDS_KEPT = 8  # of a black box's runs, in training
 
 
 class Particles:
@@ -45,7 +44,6 @@ class Particles:
         self._settle(problem.prior_points(count, streams("prior")))
         self.seen, self.log_evidence, self.variance = 0, 0.0, 0.0
         self.surprises: list[float] = []  # each record's signed normal score, before it was seen
-        self.learning: Learning | None = None
 
     def _settle(self, points: np.ndarray) -> None:
         self._points, self._theta = points, self.problem.from_unconstrained(points)
@@ -193,59 +191,52 @@ class ExactParticles(Particles):
 
 
 class LearnedParticles(Particles):
-    """Under a learned likelihood. ``runs`` has a batch for each record, and is added to."""
+    """Under a learned likelihood. The ``learner`` has one batch of runs for each record."""
 
     def __init__(
         self,
         problem: Problem,
         experiment: Experiment,
         streams: Streams,
-        runs: list[DesignRuns],
+        learner: Learner,
         simulations: int,
         where: EngineOptions,
     ) -> None:
         super().__init__(problem, experiment, PARTICLES // 2, streams)
-        self._runs, self._simulations, self._where = runs, simulations, where
+        self._learner, self._simulations, self._where = learner, simulations, where
         self._before: LogLikelihood = _no_data
 
     def _add(self, history: History, rng: np.random.Generator) -> float:
         setups, outcomes = zip(*map(self._at, history), strict=True)
-        if len(self._runs) < len(history):
-            earlier = self._simulations // 2 if len(history) > 1 else 0
-            counts = [*learned.shared_out(earlier, len(history) - 1), self._simulations - earlier]
-            own = self._streams(len(history), "runs")
-            self._runs.append(
-                learned.simulate_across(setups, counts, self._theta, own, self._where)
-            )
-        kept = self._runs[max(0, len(history) - _ROUNDS_KEPT) : len(history)]
-        design = learned.inputs(setups[-1], np.empty((1, 0)))
-        is_new = np.all(kept[-1].x[:, self._theta.shape[1] :] == design, axis=1)
-        log_density, variance, score = predictive_score(
-            outcomes[-1][0], kept[-1].outcomes[is_new], rng
-        )
-        network = learned.train(kept, rng, self.learning and self.learning.network)
-        self.learning = Learning(learned.form(setups[-1]), network, kept)
-        after = _LearnedLikelihood(self.learning, setups, np.vstack(outcomes))
+        count, batches = len(history), self._learner.runs
+        if len(batches) < count:
+            earlier = self._simulations // 2 if count > 1 else 0
+            counts = [*learned.shared_out(earlier, count - 1), self._simulations - earlier]
+            own = self._streams(count, "runs")
+            batches.append(learned.simulate_across(setups, counts, self._theta, own, self._where))
+        designs = np.vstack([learned.inputs(setup, np.empty((1, 0))) for setup in setups])
+        runs = batches[count - 1]
+        at_design = runs.outcomes[np.all(runs.x[:, self._theta.shape[1] :] == designs[-1], axis=1)]
+        log_density, variance, score = predictive_score(outcomes[-1][0], at_design, rng)
+        self._learner.learn(count)
+        after = self._likelihood(count, designs, np.vstack(outcomes))
         if run := self._temper(self._points, self._before, after, rng, _SWEEPS // 2):
             self._settle(run.points[0])
             self._before = after
         self.log_evidence, self.variance = self.log_evidence + log_density, self.variance + variance
         return score
 
+    def _likelihood(self, count: int, designs: np.ndarray, outcomes: np.ndarray) -> LogLikelihood:
+        """Of all records. It falls away outside the parameters that the network was trained at."""
+        batches = self._learner.recent(count)
+        network = self._learner.networks[batches[-1].form]
+        trained = np.vstack([runs.x[:, : self._theta.shape[1]] for runs in batches])
+        low, high, spread = trained.min(0), trained.max(0), trained.std(0) + 1e-150
 
-class _LearnedLikelihood:
-    """Of all records. It falls away outside the parameters that the network was trained at."""
+        def log_likelihood(theta: np.ndarray) -> np.ndarray:
+            x = np.hstack([np.repeat(theta, count, 0), np.tile(designs, (len(theta), 1))])
+            logs = network.log_prob(x, np.tile(outcomes, (len(theta), 1)), paired=True)
+            beyond = (abs(theta - theta.clip(low, high)) / spread).clip(max=1e6)
+            return logs.reshape(-1, count).sum(1) - 2 * np.square(beyond).sum(1)
 
-    def __init__(self, learning: Learning, setups: tuple[Setup, ...], outcomes: np.ndarray) -> None:
-        self._network, self._outcomes = learning.network, outcomes
-        self._designs = np.vstack([learned.inputs(setup, np.empty((1, 0))) for setup in setups])
-        x = np.vstack([runs.x for runs in learning.runs])
-        trained = x[:, : x.shape[1] - self._designs.shape[1]]
-        self._low, self._high, self._spread = trained.min(0), trained.max(0), trained.std(0)
-
-    def __call__(self, theta: np.ndarray) -> np.ndarray:
-        records = len(self._designs)
-        x = np.hstack([np.repeat(theta, records, 0), np.tile(self._designs, (len(theta), 1))])
-        logs = self._network.log_prob(x, np.tile(self._outcomes, (len(theta), 1)), paired=True)
-        beyond = (theta - theta.clip(self._low, self._high)) / (self._spread + 1e-300)
-        return logs.reshape(-1, records).sum(1) - 2 * np.square(beyond.clip(-1e6, 1e6)).sum(1)
+        return log_likelihood

@@ -8,13 +8,14 @@ import pymc as pm
 
 from pymc_scientist.base.validation import check_keywords, number_between, one_of
 from pymc_scientist.problem.experiment import Design
+from pymc_scientist.problem.fingerprint import array_digest
 from pymc_scientist.science import doubt
 from pymc_scientist.science import hypotheses as shared
 from pymc_scientist.science.history import stream
 from pymc_scientist.science.notebook import Notebook
 from pymc_scientist.science.pool import Pool
 from pymc_scientist.science.search import TARGETS, Cost, Goal
-from pymc_scientist.science.space import as_candidates
+from pymc_scientist.science.space import as_candidates, flat
 from pymc_scientist.science.suggestion import Planner, rivals
 from pymc_scientist.simulation.setup import WHERE
 
@@ -135,6 +136,7 @@ class Plan:
         probabilities = probabilities.iloc[rivals(probabilities.to_numpy(), self.goal.target)]
         interest = shared.own_variables(self.goal.var_names, models)
         trackers = [self._pool.trackers[name] for name in probabilities.index]
+        offered = [flat(design) for design in self._examples]
         return self._planner.choose(
             [tracker.belief(self._examples, interest[tracker.name]) for tracker in trackers],
             probabilities.to_numpy(),
@@ -143,5 +145,6 @@ class Plan:
             pending=pending,
             tried=[record.design for record in self._state.records],
             funds=funds,
-            earlier=[tracker.particles and tracker.particles.learning for tracker in trackers],
+            learners=[tracker.learner(self.goal.is_gaussian) for tracker in trackers],
+            purpose=f"{len(self._state.records)} {array_digest(np.concatenate(offered))}",
         )

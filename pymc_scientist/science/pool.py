@@ -93,8 +93,8 @@ class Pool:
                 tracker.running_evidence()
             except Exception as error:
                 proposal.rejected[str(name)] = repr(error)
-                for kept in () if name in self.trackers else (state.scores, state.runs):
-                    kept.pop(name, None)
+                if name not in self.trackers:
+                    state.forget(name)
                 warn(f"The proposed hypothesis {name!r} is skipped: {error!r}")
                 continue
             self.trackers[name], self.hypotheses[name] = tracker, hypothesis

@@ -49,6 +49,10 @@ class Goal:
             raise TypeError(f"`cost` must be a function of a design, not {self.cost!r}.")
         self.particles = whole_number("particles", self.particles, 100)
 
+    @property
+    def is_gaussian(self) -> bool:
+        return self.likelihood == "gaussian"
+
     def batch_size(self, n: Any) -> int:
         """Refuse a search that cannot be made."""
         if (n := whole_number("n", n)) > MOST_DESIGNS or self.particles > _MOST_PARTICLES:

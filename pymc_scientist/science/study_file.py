@@ -75,8 +75,14 @@ class StudyState:
     pending: list[PendingDesign] = field(default_factory=list)
     probes: list[int] = field(default_factory=list)  # the records that were made as tests
     runs: dict[str, list[DesignRuns]] = field(default_factory=dict)  # a black box's, by record
+    design_runs: dict[str, list[DesignRuns]] = field(default_factory=dict)  # and by question
     fingerprints: dict[str, str] = field(default_factory=dict)  # of what made runs and scores
     joined: JoinedRecords | None = None  # in a file, this stands for `records`
+
+    def forget(self, name: str) -> None:
+        """Drop all that was simulated for a hypothesis."""
+        for kept in (self.scores, self.runs, self.design_runs, self.fingerprints):
+            kept.pop(name, None)
 
 
 class StudyFile:

@@ -14,7 +14,7 @@ from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.averaging import beliefs_at
 from pymc_scientist.science.design import expected_outcomes
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
-from pymc_scientist.science.learned import SIMULATIONS, LearnedExperiment, Learning
+from pymc_scientist.science.learned import SIMULATIONS, LearnedExperiment, Learner
 from pymc_scientist.science.scenarios import setups_at
 from pymc_scientist.science.search import Cost, Goal, best_batch
 from pymc_scientist.science.space import Candidates, Menu, Space, as_candidates
@@ -133,9 +133,10 @@ class Planner:
         pending: Sequence[Design] = (),
         tried: Sequence[Design] = (),
         funds: float = np.inf,
-        earlier: Sequence[Learning | None] = (),
+        learners: Sequence[Learner] = (),
+        purpose: str = "",
     ) -> list[Design]:
-        """Up to ``n`` designs, for the ``beliefs`` and what each has learned ``earlier``."""
+        """Up to ``n`` designs, for the ``beliefs``. A study keeps ``learners`` between calls."""
         goal, ready = self.goal, []
         experiments = [belief.experiment for belief in beliefs]
         is_opaque = [e.has_black_box or not e.has_likelihood for e in experiments]
@@ -147,16 +148,12 @@ class Planner:
                 setup = setups_at(goal.at, experiments)[k]
                 belief.interest = expected_outcomes(belief, setup, resolve_seed(rng), self.where)
             if is_opaque[k]:
-                learned = LearnedExperiment(
-                    belief.experiment,
-                    [each[k] for each in setups],
-                    belief.theta,
-                    self.simulations,
-                    rng,
-                    self.where,
-                    gaussian=goal.likelihood == "gaussian",
-                    earlier=earlier[k] if earlier else None,
+                learner = (
+                    learners[k] if learners else Learner(resolve_seed(rng), [], goal.is_gaussian)
                 )
+                own = [each[k] for each in setups]
+                learner.cover(own, belief.theta, self.simulations, self.where, purpose)
+                learned = LearnedExperiment(belief.experiment, learner)
                 belief = Belief(learned, belief.theta, belief.interest)  # type: ignore[arg-type]
             ready.append(belief)
         return best_batch(

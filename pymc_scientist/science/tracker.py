@@ -31,7 +31,7 @@ from pymc_scientist.results.datatree import Draws, to_datatree
 from pymc_scientist.science import doubt
 from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.history import History, Hypothesis, model_of, own_part, stream
-from pymc_scientist.science.learned import SIMULATIONS
+from pymc_scientist.science.learned import SIMULATIONS, Learner
 from pymc_scientist.science.particles import PARTICLES, ExactParticles, LearnedParticles, Particles
 from pymc_scientist.science.scoring import IMPOSSIBLE, predictive_score
 from pymc_scientist.science.study_file import StudyState
@@ -61,6 +61,7 @@ class Tracker:
         self._streams, self._where = partial(stream, state.seed, name), EngineOptions.where(options)
         self.history = History()
         self.particles: Particles | None = None
+        self._learner: Learner | None = None
         self._cache: dict[tuple[str, int], Any] = {}  # by what it is, and the number of records
 
     def update(self, history: History) -> None:
@@ -84,8 +85,7 @@ class Tracker:
         about = compile_model(model, None, simulate_latents=True).identity().describe()
         digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()
         if self._state.fingerprints.get(self.name, digest) != digest:
-            self._state.runs.pop(self.name, None)
-            self._state.scores.pop(self.name, None)
+            self._state.forget(self.name)
         self._state.fingerprints[self.name] = digest
 
     def _template(self, history: History) -> pm.Model:
@@ -122,7 +122,10 @@ class Tracker:
             return None
         simulations = whole_number("simulations", options.get("simulations") or SIMULATIONS)
         runs = self._state.runs.setdefault(self.name, [])
-        return LearnedParticles(problem, experiment, self._streams, runs, simulations, self._where)
+        learner = Learner(resolve_seed(self._streams("records")), runs)
+        return LearnedParticles(
+            problem, experiment, self._streams, learner, simulations, self._where
+        )
 
     # The method's own answer
 
@@ -231,6 +234,13 @@ class Tracker:
         if not self.history:
             return self._prior_belief(model, designs, var_names, rng)
         return Belief.of(model, self.result(), _and_longer(designs, model), var_names=var_names)
+
+    def learner(self, gaussian: bool) -> Learner:
+        """For choosing designs. It is apart from the particles', so that asking changes no belief."""
+        if self._learner is None or self._learner.gaussian != gaussian:
+            runs = self._state.design_runs.setdefault(self.name, [])
+            self._learner = Learner(resolve_seed(self._streams("designs")), runs, gaussian)
+        return self._learner
 
     def _prior_belief(
         self,
