@@ -60,7 +60,7 @@ class Location:
 class Preferences:
     """Constant elasticity of substitution. The answer, a slider's position, is taken as a logit."""
 
-    space, options = pms.Space(baskets=(0, 100)), {}  # noqa: RUF012
+    space, options = pms.Space(baskets=(0, 100)), {}
     END = special.logit(1 - 2.0**-22)
 
     def __init__(self):

@@ -9,6 +9,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from pymc_scientist.base.labels import matching_order
 from pymc_scientist.base.layout import Layout
 from pymc_scientist.base.validation import Seed, check_keywords, one_of, resolve_seed, whole_number
 from pymc_scientist.forward import run_forward
@@ -107,10 +108,11 @@ def _draws(model: pm.Model, posterior: xr.Dataset, names: Sequence[str]) -> np.n
         values = posterior[name]
         dims = [dim for dim in model.named_vars_to_dims.get(name, ()) if dim in values.dims]
         for dim in dims:
-            labels = model.coords[dim]
-            if dim in values.indexes and set(values.indexes[dim]) == set(labels or ()):
-                is_in_order = list(values.indexes[dim]) == list(labels)
-                values = values if is_in_order else values.sel({dim: list(labels)})
+            if dim in values.indexes and model.coords[dim] is not None:
+                what = f"the result's {name!r} along {dim!r}"
+                values = values.isel(
+                    {dim: matching_order(values.indexes[dim], model.coords[dim], what)}
+                )
         order = dims if len(dims) == values.ndim - 2 else []
         columns.append(values.transpose("chain", "draw", *order, ...).to_numpy().reshape(count, -1))
     return np.hstack(columns)
@@ -215,6 +217,4 @@ def _coords(setup: Setup, design: Design) -> dict[str, Any]:
                 stale.add(dim)
     kept = {dim: labels for dim, labels in structure.coords.items() if dim not in stale}
     given = settings.aligned(design)[1]
-    return kept | {
-        dim: labels.to_numpy() for dim, labels in given.items() if dim in settings.coords
-    }
+    return kept | {dim: labels for dim, labels in given.items() if dim in settings.coords}

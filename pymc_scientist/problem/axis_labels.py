@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_scientist.base.labels import label_texts, matching_order
 from pymc_scientist.base.layout import as_floats
 
 ROWS = "rows"  # stands for a first axis that the model does not name
@@ -41,11 +42,17 @@ def align(
         if own and len(own) != array.ndim:  # one row, without its axis
             own = own[-array.ndim :]
         for axis, labels in enumerate(_labels(value)):
+            if labels is None:
+                continue
             dim = own[axis] if axis < len(own) else None
             dim = dim or (f"{name}_dim_{axis}" if axis else ROWS)
-            order = _order(name, dim, labels, seen.get(dim, coords.get(dim)), not axis, dim in seen)
-            if order is not None:
-                array = array.take(order, axis)
+            # Without a name, two first axes may be unrelated, such as of rows and of features.
+            may_be_new = not axis and (
+                dim not in seen or (dim == ROWS and len(labels) != len(seen[dim]))
+            )
+            what, known = f"{name!r} along {dim!r}", seen.get(dim, coords.get(dim))
+            if (order := _order(what, labels, known, may_be_new, dim in seen)) is not None:
+                array = array[(slice(None),) * axis + (order,)]
                 seen.setdefault(dim, labels[order])
         arrays[name] = array
     return arrays, seen
@@ -68,27 +75,18 @@ def _transposed(name: str, value: xr.DataArray, dims: list[str | None]) -> xr.Da
 
 
 def _order(
-    name: str, dim: str, labels: pd.Index | None, known: Any, is_first: bool, is_settled: bool
-) -> np.ndarray | None:
-    """The positions that put ``labels`` in the ``known`` order; None if they say nothing."""
-    if labels is None:
-        return None
-    in_place, is_default = np.arange(len(labels)), labels.equals(pd.RangeIndex(len(labels)))
-    if known is None:
-        return in_place
-    known = pd.Index(list(known))
-    if list(labels) == list(known):
-        return in_place
-    if len(labels) == len(known) and labels.is_unique and known.is_unique:
-        order = labels.get_indexer(known)
-        if order.min() >= 0:
-            return order
-    if is_default or (is_settled and known.equals(pd.RangeIndex(len(known)))):
-        return None
-    # Without a name, two first axes may be unrelated, such as of rows and of features.
-    if is_first and (not is_settled or (dim == ROWS and len(labels) != len(known))):
-        return in_place
-    raise ValueError(
-        f"The labels of {name!r} along {dim!r} are {list(labels[:8])}, which do not match "
-        f"{list(known[:8])}. Give the same labels, or plain arrays in the right order."
-    )
+    what: str, labels: pd.Index, known: Any, may_be_new: bool, is_settled: bool
+) -> np.ndarray | slice | None:
+    """The positions that put ``labels`` in the ``known`` order; None if they only count rows."""
+    if known is None or (is_settled and _only_counts(known)):
+        return slice(None)
+    if set(label_texts(labels)) != set(label_texts(known)) or len(labels) != len(known):
+        if _only_counts(labels):
+            return None
+        if may_be_new:
+            return slice(None)
+    return matching_order(labels, known, what)
+
+
+def _only_counts(labels: Any) -> bool:
+    return list(labels) == list(range(len(labels)))

@@ -22,7 +22,7 @@ from pymc_scientist.problem.resizing import (
     substitute,
 )
 from pymc_scientist.problem.simulator import ModelSimulator
-from pymc_scientist.problem.structure import Structure, has_density
+from pymc_scientist.problem.structure import Structure
 
 Design = Mapping[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
@@ -47,7 +47,9 @@ class Experiment:
         self.parameter_layout = structure.layout_of(self.parameters)
         above = set(ancestors(structure.observed, blockers=self.parameters))
         hidden = above.intersection(structure.free).difference(self.parameters)
-        self.has_likelihood = not hidden and all(map(has_density, structure.observed))
+        self.has_likelihood = not hidden and not any(
+            map(structure.lacks_density, structure.observed)
+        )
         self._read = {name for name, data in self.settings.data.items() if data in above}
         self._lengths = [[pt.lscalar() for _ in range(ndim)] for ndim in ndims]
         self._inputs = [*self.settings.variables, *(n for shape in self._lengths for n in shape)]

@@ -10,8 +10,10 @@ from pymc.pytensorf import extract_obs_data
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
+from pymc_scientist.base.labels import label_texts
 from pymc_scientist.base.validation import one_of
 from pymc_scientist.problem.axis_labels import align, by_name
+from pymc_scientist.problem.named_dims import tensor_model
 from pymc_scientist.problem.resizing import following_the_data, resized, substitute
 
 
@@ -59,12 +61,14 @@ class Settings:
         return {
             dim
             for dim, labels in self.aligned(design)[1].items()
-            if self.coords.get(dim) is not None and list(labels) != list(self.coords[dim])
+            if self.coords.get(dim) is not None
+            and label_texts(labels) != label_texts(self.coords[dim])
         }
 
 
 def rebuild(model: pm.Model, design: Mapping[str, Any], observed: Mapping[str, Any]) -> pm.Model:
     """The model with some ``pm.Data`` and observed values replaced, by ones of any length."""
+    model = tensor_model(model)
     settings = Settings(model)
     values, data = settings.under(design), {}
     for rv in model.observed_RVs:

@@ -158,8 +158,9 @@ def predictive_check(
     if (runs := replicates(belief, belief.experiment.at({}), rng, options)) is None:
         return np.nan, ""
     structure = belief.experiment.structure
-    observed = structure.data_matrix(structure.data)[0]
-    return judge(np.concatenate(runs), observed, structure.data_layout.labels)
+    observed, labels = structure.data_matrix(structure.data)[0], structure.data_layout.labels
+    seen = np.flatnonzero(~structure.missing)
+    return judge(np.concatenate(runs)[:, seen], observed[seen], [labels[k] for k in seen])
 
 
 def judge(runs: np.ndarray, observed: np.ndarray, labels: list[str]) -> tuple[float, str]:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_scientist.base.validation import number_between, whole_number
+from pymc_scientist.base.validation import number_between, true_or_false, whole_number
 from pymc_scientist.science.history import History
 from pymc_scientist.science.laws import PARTS, Factor, Law, Part, Vocabulary, in_order, name_of
 
@@ -57,10 +57,11 @@ class LawProposer:
         self.parts = {k: v for k, v in {**PARTS, **(parts or {})}.items() if v is not None}
         if not all(isinstance(part, Part) for part in self.parts.values()):
             raise TypeError("`parts` must map names to `pms.Part`, or to None.")
-        if not isinstance(relative, bool | np.bool_):
-            raise TypeError(f"`relative` must be True or False, not {relative!r}.")
         self._noise = None if noise is None else number_between("noise", noise, 0)
-        self._relative, self._proposals = relative, whole_number("proposals", proposals)
+        self._relative, self._proposals = (
+            true_or_false("relative", relative),
+            whole_number("proposals", proposals),
+        )
 
     def __call__(self, history: History, beliefs: pd.DataFrame, report: str) -> dict[str, pm.Model]:
         """The best laws for the history that the study does not have yet, by name."""

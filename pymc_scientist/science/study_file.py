@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from pymc_scientist.base.archive import read_archive, stored, write_archive
+from pymc_scientist.base.locking import locked
 from pymc_scientist.science.history import History, Record
 from pymc_scientist.science.learned import DesignRuns
 
@@ -76,12 +76,12 @@ class StudyState:
     probes: list[int] = field(default_factory=list)  # the records that were made as tests
     runs: dict[str, list[DesignRuns]] = field(default_factory=dict)  # a black box's, by record
     design_runs: dict[str, list[DesignRuns]] = field(default_factory=dict)  # and by question
-    fingerprints: dict[str, str] = field(default_factory=dict)  # of what made runs and scores
+    simulators: dict[str, dict[str, Any]] = field(default_factory=dict)  # that made them
     joined: JoinedRecords | None = None  # in a file, this stands for `records`
 
     def forget(self, name: str) -> None:
         """Drop all that was simulated for a hypothesis."""
-        for kept in (self.scores, self.runs, self.design_runs, self.fingerprints):
+        for kept in (self.scores, self.runs, self.design_runs, self.simulators):
             kept.pop(name, None)
 
 
@@ -114,7 +114,7 @@ class StudyFile:
         if state.records:
             state = replace(state, records=[], joined=JoinedRecords.of(state.records))
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(f"{self.path}.lock", timeout=60):
+        with locked(f"{self.path}.lock", timeout=60):
             if self.path.exists() and _progress(self._on_disk()) != self._progress:
                 raise RuntimeError(f"Another study has added to {self.path}. Load it again.")
             write_archive(self.path, state)

@@ -8,8 +8,6 @@ A result without evidence still has it by the chain rule, as the product of each
 density given those before it. That density is of one record alone, so simulations estimate it well.
 """
 
-import hashlib
-import json
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -25,7 +23,9 @@ from pymc_scientist.errors import MisspecificationWarning
 from pymc_scientist.inference import sample
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.experiment import Design
+from pymc_scientist.problem.fingerprint import fingerprint_of
 from pymc_scientist.problem.problem import Problem
+from pymc_scientist.problem.reuse import data_read_by
 from pymc_scientist.registry import find_method
 from pymc_scientist.results.datatree import Draws, to_datatree
 from pymc_scientist.science import doubt
@@ -35,6 +35,7 @@ from pymc_scientist.science.learned import SIMULATIONS, Learner
 from pymc_scientist.science.particles import PARTICLES, ExactParticles, LearnedParticles, Particles
 from pymc_scientist.science.scoring import IMPOSSIBLE, predictive_score
 from pymc_scientist.science.study_file import StudyState
+from pymc_scientist.simulation.identity import Fingerprint
 from pymc_scientist.simulation.setup import EngineOptions
 
 _PREDICTIVE_RUNS = 4000
@@ -62,6 +63,7 @@ class Tracker:
         self.history = History()
         self.particles: Particles | None = None
         self._learner: Learner | None = None
+        self._fingerprint: Fingerprint | None = None
         self._cache: dict[tuple[str, int], Any] = {}  # by what it is, and the number of records
 
     def update(self, history: History) -> None:
@@ -74,6 +76,7 @@ class Tracker:
             self.particles = None
         if self.particles is not None:
             self.particles.follow(history)
+            self._note_simulator()
         self.history = history
         self._cache = {key: v for key, v in self._cache.items() if key[1] >= len(history) - 1}
 
@@ -81,12 +84,19 @@ class Tracker:
         """Saved runs and scores must be those of this very simulator and prior."""
         if self.method.needs != "simulator":
             return
-        model = self._template(history)
-        about = compile_model(model, None, simulate_latents=True).identity().describe()
-        digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()
-        if self._state.fingerprints.get(self.name, digest) != digest:
+        compiled = compile_model(self._template(history), None, simulate_latents=True)
+        identity, about = compiled.identity(), self._state.simulators.get(self.name)
+        self._fingerprint = fingerprint_of(compiled.structure, about)
+        if about and (identity.difference(about) or self._fingerprint.edits(about["fingerprint"])):
             self._state.forget(self.name)
-        self._state.fingerprints[self.name] = digest
+        self._state.simulators[self.name] = identity.describe()
+        self._note_simulator()
+
+    def _note_simulator(self) -> None:
+        """What a simulator's own runs alter, such as a counter, is no edit."""
+        if self._fingerprint is not None:
+            self._fingerprint.state |= self._fingerprint.altered_in_memory()
+            self._state.simulators[self.name]["fingerprint"] = self._fingerprint.describe()
 
     def _template(self, history: History) -> pm.Model:
         if isinstance(self.hypothesis, pm.Model):
@@ -96,6 +106,8 @@ class Tracker:
     def _new_particles(self, history: History) -> Particles | None:
         model, options, needs = self.hypothesis, self._options, self.method.needs
         if not isinstance(model, pm.Model) or model.potentials:
+            return None
+        if any(data_read_by(rv, model.rvs_to_values[rv], ()) for rv in model.observed_RVs):
             return None
         if any(options.get(name) for name in (*_LADDER, "summary")):
             return None
@@ -200,6 +212,7 @@ class Tracker:
         scores = self._state.scores.setdefault(self.name, [])
         for position in range(len(scores), len(self.history)):
             scores.append(self._score(position))
+            self._note_simulator()
         total, variance = np.sum([score[:2] for score in scores[: len(self.history)]], axis=0)
         return total, np.sqrt(variance), "simulated predictions of the data"
 
@@ -236,9 +249,13 @@ class Tracker:
         return Belief.of(model, self.result(), _and_longer(designs, model), var_names=var_names)
 
     def learner(self, gaussian: bool) -> Learner:
-        """For choosing designs. It is apart from the particles', so that asking changes no belief."""
-        if self._learner is None or self._learner.gaussian != gaussian:
-            runs = self._state.design_runs.setdefault(self.name, [])
+        """For choosing designs. The particles have their own, so asking changes no belief."""
+        runs = self._state.design_runs.setdefault(self.name, [])
+        if (
+            self._learner is None
+            or self._learner.gaussian != gaussian
+            or self._learner.runs is not runs
+        ):
             self._learner = Learner(resolve_seed(self._streams("designs")), runs, gaussian)
         return self._learner
 
