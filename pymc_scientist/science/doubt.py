@@ -76,8 +76,8 @@ def check_trend(
         residual = _Residual(observed[name].reshape(rows, -1)[-_MOST_ROWS:, k], runs, rng)
         title = name if observed[name].size == rows else f"column {k} of {name}"
         for along, (weight, kernel) in _misfits(settings, labels, runs.mean((0, 1))).items():
-            log_factor, misfit = residual.against(kernel)
-            tests.append((log_factor + np.log(weight), weight, title, along, misfit))
+            log_factor = residual.against(kernel) + np.log(weight)
+            tests.append((log_factor, weight, title, along, residual.misses))
     log_factor = logsumexp([test[0] for test in tests]) - np.log(sum(test[1] for test in tests))
     if log_factor < np.log(_TREND_FACTOR):
         return Finding(float(np.exp(-max(log_factor, 0))))
@@ -164,17 +164,16 @@ class _Residual:
         # Below this edge, a spread of the means is only the noise of the repeats.
         is_real = spreads > (1 + np.sqrt(rows / draws)) ** 2 / repeats
         left = np.sqrt(np.maximum(1 - is_real * (spreads - 1 / repeats), 0.1))
-        self._score = normal_scores(observed, pooled, rng) / scales @ whitener @ axes / left
+        self.misses = normal_scores(observed, pooled, rng) / scales  # in units of the noise
+        self._score = self.misses @ whitener @ axes / left
         self._response = whitener @ axes * left  # of the score to a misfit, (rows, rows)
 
-    def against(self, kernel: np.ndarray) -> tuple[float, np.ndarray]:
-        """The log Bayes factor for a misfit with this kernel, and its estimate (rows,)."""
+    def against(self, kernel: np.ndarray) -> float:
+        """The log Bayes factor for a misfit with this kernel."""
         values, axes = np.linalg.eigh(self._response.T @ kernel @ self._response)
         added, score = np.outer(_SIZES**2, values.clip(0)), self._score @ axes
         logs = 0.5 * (score**2 * added / (1 + added) - np.log1p(added)).sum(1)
-        best = logs.argmax()
-        misfit = _SIZES[best] ** 2 * kernel @ self._response @ axes @ (score / (1 + added[best]))
-        return float(logsumexp(logs, b=1 / len(logs))), misfit
+        return float(logsumexp(logs, b=1 / len(logs)))
 
 
 def least_tried(designs: Sequence[Design], tried: Sequence[Design]) -> int:
@@ -190,9 +189,10 @@ def least_tried(designs: Sequence[Design], tried: Sequence[Design]) -> int:
     made = [part for part in map(rows, tried) if part.shape[1] == offered[0].shape[1]]
     points = np.vstack([*offered, *made])
     owners = np.repeat(np.arange(len(designs)), [len(part) for part in offered])
-    kernel, count = _smooth(_squared_gaps(points, points)), len(owners)
-    noise = 1 / _SIZES[0] ** 2
+    kernel, count = _smooth(4 * _squared_gaps(points, points)), len(owners)
+    # Half the usual length looks between the designs made. Crowded candidates count for less.
+    noise, weights = 1 / _SIZES[1] ** 2, 1 / kernel[:count, :count].sum(1)
     seen = kernel[count:, count:] + noise * np.eye(len(points) - count)
     left = kernel[:count, :count]
     left = left - kernel[:count, count:] @ np.linalg.solve(seen, kernel[count:, :count])
-    return int(np.bincount(owners, np.square(left).sum(1) / (np.diag(left) + noise)).argmax())
+    return int(np.bincount(owners, np.square(left) @ weights / (np.diag(left) + noise)).argmax())

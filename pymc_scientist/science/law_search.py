@@ -20,6 +20,7 @@ from pymc_scientist.science.laws import PARTS, Factor, Law, Part, Vocabulary, in
 _MOST_INPUTS = 8
 _EXPANSIONS = 14  # laws whose neighbours are tried
 _NEARBY = 6.0  # nats behind the best, within which a law is worth proposing
+_SECOND_TERM = 2.0  # nats against it, as there are many more sums than products to be lucky
 _STARTS, _ITERATIONS = 4, 30
 
 
@@ -69,6 +70,10 @@ class LawProposer:
         evidence = search(vocabulary)
         ranked = sorted(evidence, key=lambda law: -evidence[law])
         good = [law for law in ranked if evidence[law] > evidence[ranked[0]] - _NEARBY]
+        # A second term that does not pay for itself makes no rival.
+        good = [
+            law for law in good if all(evidence.get((t,), -np.inf) <= evidence[law] for t in law)
+        ]
         new = [law for law in good[: 2 * self._proposals] if name_of(law) not in beliefs.index]
         return {name_of(law): vocabulary.model(law) for law in new[: self._proposals]}
 
@@ -204,4 +209,5 @@ def _laplace(
             break
     best = loss.argmin()
     evidence = -loss[best] - np.linalg.slogdet(hessian[best])[1] / 2
+    evidence -= _SECOND_TERM * (len(law) - 1)
     return float(evidence), dict(zip(priors, centres + spreads * points[best], strict=True))

@@ -29,8 +29,9 @@ LogLikelihood = Callable[[np.ndarray], np.ndarray]  # (n, parameters) to (n,)
 Streams = Callable[..., np.random.Generator]  # a generator for some labels
 
 PARTICLES = 2000
-_SWEEPS = 10  # a rung, while following the records
+_SWEEPS = 8  # a rung, while following the records
 _STUCK = 0.9  # a correlation with the start, at which the particles have hardly moved
+_SHOCK = 3.5  # standard deviations from a prediction
 _SECOND_LOOKS = (16, 64, 256, 1024, 4096)  # numbers of records
 
 
@@ -106,7 +107,7 @@ class ExactParticles(Particles):
     ) -> None:
         super().__init__(problem, experiment, count, streams)
         self._moved = (0, 0.0, 0.0)  # the records, log evidence and its variance at the last move
-        self._are_independent = True
+        self._are_independent, self._checks = True, 0
 
     def _likelihood(self, records: tuple[Record, ...]) -> LogLikelihood:
         if not records:
@@ -127,25 +128,33 @@ class ExactParticles(Particles):
         earlier = np.maximum(self._likelihood(history[:-1])(theta), -1e300)
         return self._likelihood(history)(theta) - earlier
 
+    def start_at(self, history: History) -> None:
+        """Take in at once the records that a hypothesis was made up to fit. None surprises it."""
+        self._start_again(history, self._streams(len(history), "start"), must=True)
+        self.seen, self.surprises = len(history), [np.nan] * len(history)
+
     def _add(self, history: History, rng: np.random.Generator) -> float:
         count, score = len(history), np.nan
         if self.log_evidence == IMPOSSIBLE:
             return score
         theta = self.draws(rng)
         # The rows of a time series are not independent. A few records are enough to tell.
-        if self._are_independent and (count <= 8 or count.bit_count() == 1):
+        if self._are_independent and (self._checks < 8 or count.bit_count() == 1):
             few = theta[:: len(theta) // 8]
             alone, given = (self._of_last(history, few, alone) for alone in (True, False))
             self._are_independent = np.allclose(alone, given, 1e-6, 1e-6)
+            self._checks += 1
         if self._are_independent and all(map(can_draw, self.experiment.structure.observed)):
             setup, outcome = self._at(history[-1])
             score = surprise(outcome[0], setup.draw(theta, rng), rng)
         log_weights = self._log_weights + self._of_last(history, self._theta, self._are_independent)
-        is_sound = np.isfinite(log_weights).any() and self._reweight(history, log_weights, rng)
-        # A shock may mean that the truth lies in a mode that was once too faint to keep.
-        is_first_shock = abs(score) > 3.5 and not any(abs(s) > 3.5 for s in self.surprises[-4:])
-        if not is_sound or count in _SECOND_LOOKS or (is_first_shock and count > 2):
-            self._start_again(history, rng, must=not np.isfinite(log_weights).any())
+        is_lost = not np.isfinite(log_weights).any()
+        is_mixed = not is_lost and self._reweight(history, log_weights, rng)
+        # A first shock may mean that the truth lies in a mode that was once too faint to keep.
+        was_shocked = any(abs(earlier) > _SHOCK for earlier in self.surprises)
+        is_suspect = count > 2 and not was_shocked and (abs(score) > _SHOCK or not is_mixed)
+        if is_lost or is_suspect or count in _SECOND_LOOKS:
+            self._start_again(history, rng, must=is_lost)
         return score
 
     def _reweight(

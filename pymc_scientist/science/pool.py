@@ -33,16 +33,19 @@ class Pool:
         shared.check_options(options, state.methods)
         self._state, self._options, self._progressbar = state, options, progressbar
         self.hypotheses = {name: hypotheses[name] for name in state.names}
-        self.trackers = {name: self._tracker(name, h) for name, h in self.hypotheses.items()}
+        joined = {name: p.records for p in state.proposals for name in p.accepted}
+        self.trackers = {
+            k: self._tracker(k, h, joined.get(k, 0)) for k, h in self.hypotheses.items()
+        }
 
-    def _tracker(self, name: str, hypothesis: Hypothesis) -> Tracker:
+    def _tracker(self, name: str, hypothesis: Hypothesis, joined: int) -> Tracker:
         state = self._state
         if not callable(hypothesis) and not hasattr(hypothesis, "observed_RVs"):
             raise TypeError(f"A hypothesis must be a PyMC model or return one, not {hypothesis!r}.")
         method = state.methods.get(name, state.default_method)
         options = shared.options_for(method, self._options, state.methods)
         options.pop("var_names", None)  # they are the aim of designs; a fit keeps every variable
-        return Tracker(name, hypothesis, method, options, state, self._progressbar)
+        return Tracker(name, hypothesis, method, options, state, self._progressbar, joined)
 
     def update(self, proposer: Proposer | None) -> None:
         """Take in new records. The proposer is asked once for each history that the pool fails."""
@@ -78,8 +81,7 @@ class Pool:
 
     def probes_survived(self, name: str) -> int:
         """How many tests a hypothesis has faced since it joined the pool."""
-        joined = [p.records for p in self._state.proposals if name in p.accepted]
-        return sum(record >= max(joined, default=0) for record in self._state.probes)
+        return sum(record >= self.trackers[name].joined for record in self._state.probes)
 
     def _grow(self, proposer: Proposer, history: History) -> None:
         state, beliefs = self._state, self.table()
@@ -88,7 +90,7 @@ class Pool:
             try:
                 if not isinstance(name, str) or name in self.trackers:
                     raise ValueError("its name must be a new string")
-                tracker = self._tracker(name, hypothesis)
+                tracker = self._tracker(name, hypothesis, len(history))
                 tracker.update(history)
                 tracker.running_evidence()
             except Exception as error:

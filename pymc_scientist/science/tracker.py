@@ -56,7 +56,9 @@ class Tracker:
         options: Mapping[str, Any],
         state: StudyState,
         progressbar: bool,
+        joined: int = 0,
     ) -> None:
+        self.joined = joined  # how many records there were when it was proposed
         self.name, self.hypothesis, self.method = name, hypothesis, find_method(method)
         self._options, self._state, self._progressbar = options, state, progressbar
         self._streams, self._where = partial(stream, state.seed, name), EngineOptions.where(options)
@@ -72,6 +74,8 @@ class Tracker:
         if not self.history:
             self._forget_if_edited(history)
             self.particles = self._new_particles(history)
+            if self.joined and isinstance(self.particles, ExactParticles):
+                self.particles.start_at(History(history[: self.joined]))
         if isinstance(self.particles, LearnedParticles) and not _are_alike(history):
             self.particles = None
         if self.particles is not None:
