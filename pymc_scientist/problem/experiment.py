@@ -174,8 +174,12 @@ class Experiment:
 
     def at(self, design: Design, shapes: Shapes | None = None) -> "Setup":
         """The experiment at a design. Outcomes that the design does not size take ``shapes``."""
-        values = list(self.settings.under(design).values())
-        setup = self._setup(values)
+        given = self.settings.under(design)
+        values, own = (
+            list(given.values()),
+            {k: given[self.settings.data[k]] for k in sorted(design.keys())},
+        )
+        setup = self._setup(own, values)
         if shapes is None or setup.shapes == shapes:
             return setup
         if self.has_own_length or not self._read.isdisjoint(design.keys()):
@@ -184,9 +188,9 @@ class Experiment:
         if (ndims := tuple(map(len, wanted))) not in self._variants:
             self._variants[ndims] = Experiment(self.structure, self.parameters, ndims)
         lengths = [np.asarray(length, "int64") for shape in wanted for length in shape]
-        return self._variants[ndims]._setup([*values, *lengths])
+        return self._variants[ndims]._setup(own, [*values, *lengths])
 
-    def _setup(self, values: list[np.ndarray]) -> "Setup":
+    def _setup(self, design: dict[str, np.ndarray], values: list[np.ndarray]) -> "Setup":
         shapes = [tuple(shape.tolist()) for shape in self._shapes(*values)]
         observed = self.structure.observed
         for slot, shape in zip(self.parameter_layout.slots, shapes[len(observed) :], strict=True):
@@ -196,7 +200,7 @@ class Experiment:
                     f"{slot.shape} to {shape}, so its posterior does not apply."
                 )
         slots = [Slot(rv.name, s, rv.dtype) for rv, s in zip(observed, shapes, strict=False)]
-        return Setup(self, values, Layout(slots))
+        return Setup(self, design, values, Layout(slots))
 
     @cached_property
     def likelihood(self) -> tuple[BatchedFunction, LazyFunction, LazyFunction]:
@@ -221,9 +225,10 @@ class Experiment:
 
 @dataclass
 class Setup:
-    """An experiment at one design: the values of its inputs, and the layout of its outcomes."""
+    """An experiment at one design: the values of all its inputs, and its outcomes' layout."""
 
     experiment: Experiment
+    design: dict[str, np.ndarray]
     values: list[np.ndarray]
     layout: Layout
 

@@ -25,7 +25,7 @@ from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.experiment import Design, Setup
 from pymc_scientist.science.averaging import beliefs_at
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
-from pymc_scientist.science.learned import LearnedSetup, Learner, form
+from pymc_scientist.science.learned import LearnedSetup, Trainer, form
 from pymc_scientist.science.outcomes import Outcomes
 from pymc_scientist.science.scenarios import setups_at
 from pymc_scientist.science.search import Goal
@@ -156,9 +156,9 @@ def _learned_once(
     is_long = len(setups) > _LEARNED_APART and len(set(map(form, setups))) == 1
     if belief.experiment.has_likelihood or not is_long or likelihood == "flow":
         return setups
-    learner = Learner(resolve_seed(rng), gaussian=likelihood == "gaussian")
-    learner.cover(setups, belief.theta, _LEARNED_APART * len(belief.theta), where)
-    return [LearnedSetup(setup, learner.networks[form(setup)]) for setup in setups]
+    trainer = Trainer(resolve_seed(rng), gaussian=likelihood == "gaussian")
+    trainer.cover(setups, belief.theta, _LEARNED_APART * len(belief.theta), where)
+    return [LearnedSetup(setup, trainer.networks[form(setup)]) for setup in setups]
 
 
 def _simulate(

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, ndtr, ndtri
 from scipy.stats import rankdata
 
@@ -109,39 +110,37 @@ def _settings_by_row(history: History) -> tuple[np.ndarray, list[str]] | None:
     return np.hstack(list(settings.values())), Layout(slots).labels
 
 
-def _squared_gaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Between settings (m, d) and (n, d), shape (m, n, d), as shares of each dial's range.
+def _views(settings: np.ndarray) -> np.ndarray:
+    """Settings (n, d) as shares of each dial's range, shape (n, d, 2).
 
-    A positive dial that spans a wide range is seen half on a logarithmic scale.
+    In the second view, a positive dial that spans a wide range is on a logarithmic scale.
     """
-    both = np.vstack([first, second])
-    is_wide = (both.min(0) > 0) & (both.max(0) > 20 * both.min(0))
-    gaps = np.zeros((len(first), len(second), both.shape[1]))
-    for view in (both, np.where(is_wide, np.log(np.where(is_wide, both, 1)), both)):
-        view = view / np.maximum(np.ptp(view, axis=0), 1e-300)
-        gaps += 0.5 * (view[: len(first), None] - view[len(first) :]) ** 2
-    return gaps
+    is_wide = (settings.min(0) > 0) & (settings.max(0) > 20 * settings.min(0))
+    logs = np.where(is_wide, np.log(np.where(is_wide, settings, 1)), settings)
+    views = np.stack([settings, logs], axis=-1)
+    return views / np.maximum(np.ptp(views, axis=0), 1e-12 * abs(views).max(0) + 1e-300)
 
 
-def _smooth(gaps: np.ndarray) -> np.ndarray:
-    """The kernel of a function of some dials, from their squared gaps (m, n, d)."""
-    return np.exp(-0.5 * gaps.mean(-1) / _LENGTH**2)
+def _smooth(views: np.ndarray, length: float = _LENGTH) -> np.ndarray:
+    """The kernel (n, n) of a smooth function of some dials."""
+    points = views.reshape(len(views), -1)
+    return np.exp(-0.5 * cdist(points, points, "sqeuclidean") / points.shape[1] / length**2)
 
 
 def _misfits(
     settings: np.ndarray, labels: list[str], predictions: np.ndarray
 ) -> dict[str, tuple[float, np.ndarray]]:
     """The ways in which a hypothesis may miss, each with a prior weight and a kernel."""
-    gaps, varied = _squared_gaps(settings, settings), np.flatnonzero(np.ptp(settings, axis=0))[:20]
+    views, varied = _views(settings), np.flatnonzero(np.ptp(settings, axis=0))[:20]
     levels = rankdata(predictions)[:, None] + len(predictions)
     misfits = {
         "are too scattered": (0.1, np.eye(len(settings))),
-        "follow its predicted size": (0.1, _smooth(_squared_gaps(levels, levels))),
+        "follow its predicted size": (0.1, _smooth(_views(levels))),
     }
     for k in varied:
-        misfits[f"follow a trend in {labels[k]}"] = (0.55 / len(varied), _smooth(gaps[..., [k]]))
+        misfits[f"follow a trend in {labels[k]}"] = (0.55 / len(varied), _smooth(views[:, k]))
     if len(varied):
-        misfits["follow a trend in the settings"] = (0.25, _smooth(gaps[..., varied]))
+        misfits["follow a trend in the settings"] = (0.25, _smooth(views[:, varied]))
     return misfits
 
 
@@ -181,15 +180,15 @@ def least_tried(designs: Sequence[Design], tried: Sequence[Design]) -> int:
     names = sorted(designs[0])
 
     def rows(design: Design) -> np.ndarray:
-        """Each row of a design, or the whole if its parts differ in length."""
+        """Up to four rows of a design, or the whole if its parts differ in length."""
         count = len(design[names[0]]) if len({len(design[k]) for k in names}) == 1 else 1
-        return np.hstack([design[name].reshape(count, -1) for name in names])
+        return np.hstack([design[name].reshape(count, -1) for name in names])[:: -(-count // 4)]
 
     offered = [rows(design) for design in designs]
     made = [part for part in map(rows, tried) if part.shape[1] == offered[0].shape[1]]
     points = np.vstack([*offered, *made])
     owners = np.repeat(np.arange(len(designs)), [len(part) for part in offered])
-    kernel, count = _smooth(4 * _squared_gaps(points, points)), len(owners)
+    kernel, count = _smooth(_views(points), _LENGTH / 2), len(owners)
     # Half the usual length looks between the designs made. Crowded candidates count for less.
     noise, weights = 1 / _SIZES[1] ** 2, 1 / kernel[:count, :count].sum(1)
     seen = kernel[count:, count:] + noise * np.eye(len(points) - count)

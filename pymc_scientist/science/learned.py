@@ -1,17 +1,18 @@
 """One likelihood over parameters and designs, learned from a black box's runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pymc_scientist.base.archive import stored
 from pymc_scientist.base.layout import Layout, Slot
-from pymc_scientist.base.validation import resolve_seed
+from pymc_scientist.base.validation import resolve_seed, whole_number
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.forward import run_forward
 from pymc_scientist.problem.experiment import Design, Experiment, Setup, Shapes
+from pymc_scientist.science.space import flat
 from pymc_scientist.simulation.setup import EngineOptions
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 SIMULATIONS = 2000
 FEWEST_RUNS = 50
+_RUNS_A_ROUND = (1000, 4000)
 _ROUNDS_KEPT = 12  # in training
 
 
@@ -33,16 +35,25 @@ class DesignRuns:
     purpose: str = ""  # equal for calls that these runs can serve
 
 
+def runs_a_round(options: Mapping[str, Any]) -> int:
+    """In a study: as many as a fit may make, but enough for the evidence and few enough to save."""
+    given = options.get("simulations")
+    return int(
+        np.clip(
+            SIMULATIONS if given is None else whole_number("simulations", given, 0), *_RUNS_A_ROUND
+        )
+    )
+
+
 def inputs(setup: Setup, theta: np.ndarray) -> np.ndarray:
-    """Each row of parameters, followed by the values of the model's ``pm.Data``."""
-    values = setup.values[: len(setup.experiment.settings.data)]
-    design = np.concatenate([[], *map(np.ravel, values)])
+    """Each row of parameters, followed by the design."""
+    design = flat(setup.design)
     return np.hstack([theta, np.broadcast_to(design, (len(theta), len(design)))])
 
 
 def form(setup: Setup) -> str:
     """Equal for the designs that one network can serve."""
-    return repr([*(value.shape for value in setup.values), *setup.shapes.values()])
+    return repr({name: value.shape for name, value in setup.design.items()} | dict(setup.shapes))
 
 
 class _AcrossDesigns:
@@ -87,7 +98,7 @@ def shared_out(total: int, parts: int) -> list[int]:
 
 
 @dataclass
-class Learner:
+class Trainer:
     """A network for each `form` of design, trained on batch after batch of ``runs``.
 
     Only the runs need saving, as the same batches always give the same networks.
@@ -138,6 +149,7 @@ class Learner:
     ) -> None:
         """Share new runs among some designs and learn from them, unless that was just done."""
         if not self.runs or self.runs[-1].purpose != purpose:
+            whole_number("simulations", simulations, FEWEST_RUNS)
             rng = np.random.default_rng([self.seed, len(self.runs), 1])
             shares = list(zip(setups, shared_out(simulations, len(setups)), strict=True))
             groups = [
@@ -177,10 +189,10 @@ class LearnedSetup:
 
 
 class LearnedExperiment:
-    """Stands in for an `Experiment`, at designs like those that a `Learner` has covered."""
+    """Stands in for an `Experiment`, at designs like those that a `Trainer` has covered."""
 
-    def __init__(self, experiment: Experiment, learner: Learner) -> None:
-        self._experiment, self._networks = experiment, learner.networks
+    def __init__(self, experiment: Experiment, trainer: Trainer) -> None:
+        self._experiment, self._networks = experiment, trainer.networks
         self.settings, self.has_own_length = experiment.settings, experiment.has_own_length
 
     def at(self, design: Design, shapes: Shapes | None = None) -> LearnedSetup:

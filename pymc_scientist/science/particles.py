@@ -21,7 +21,7 @@ from pymc_scientist.problem.problem import Problem
 from pymc_scientist.problem.structure import can_draw
 from pymc_scientist.science import learned
 from pymc_scientist.science.history import History, Record, own_part
-from pymc_scientist.science.learned import Learner
+from pymc_scientist.science.learned import Trainer
 from pymc_scientist.science.scoring import IMPOSSIBLE, predictive_score, surprise
 from pymc_scientist.simulation.setup import EngineOptions
 
@@ -200,24 +200,24 @@ class ExactParticles(Particles):
 
 
 class LearnedParticles(Particles):
-    """Under a learned likelihood. The ``learner`` has one batch of runs for each record."""
+    """Under a learned likelihood. The ``trainer`` has one batch of runs for each record."""
 
     def __init__(
         self,
         problem: Problem,
         experiment: Experiment,
         streams: Streams,
-        learner: Learner,
+        trainer: Trainer,
         simulations: int,
         where: EngineOptions,
     ) -> None:
         super().__init__(problem, experiment, PARTICLES // 2, streams)
-        self._learner, self._simulations, self._where = learner, simulations, where
+        self._trainer, self._simulations, self._where = trainer, simulations, where
         self._before: LogLikelihood = _no_data
 
     def _add(self, history: History, rng: np.random.Generator) -> float:
         setups, outcomes = zip(*map(self._at, history), strict=True)
-        count, batches = len(history), self._learner.runs
+        count, batches = len(history), self._trainer.runs
         if len(batches) < count:
             earlier = self._simulations // 2 if count > 1 else 0
             counts = [*learned.shared_out(earlier, count - 1), self._simulations - earlier]
@@ -227,7 +227,7 @@ class LearnedParticles(Particles):
         runs = batches[count - 1]
         at_design = runs.outcomes[np.all(runs.x[:, self._theta.shape[1] :] == designs[-1], axis=1)]
         log_density, variance, score = predictive_score(outcomes[-1][0], at_design, rng)
-        self._learner.learn(count)
+        self._trainer.learn(count)
         after = self._likelihood(count, designs, np.vstack(outcomes))
         if run := self._temper(self._points, self._before, after, rng, _SWEEPS // 2):
             self._settle(run.points[0])
@@ -237,8 +237,8 @@ class LearnedParticles(Particles):
 
     def _likelihood(self, count: int, designs: np.ndarray, outcomes: np.ndarray) -> LogLikelihood:
         """Of all records. It falls away outside the parameters that the network was trained at."""
-        batches = self._learner.recent(count)
-        network = self._learner.networks[batches[-1].form]
+        batches = self._trainer.recent(count)
+        network = self._trainer.networks[batches[-1].form]
         trained = np.vstack([runs.x[:, : self._theta.shape[1]] for runs in batches])
         low, high, spread = trained.min(0), trained.max(0), trained.std(0) + 1e-150
 

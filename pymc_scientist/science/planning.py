@@ -12,6 +12,7 @@ from pymc_scientist.problem.fingerprint import array_digest
 from pymc_scientist.science import doubt
 from pymc_scientist.science import hypotheses as shared
 from pymc_scientist.science.history import stream
+from pymc_scientist.science.learned import runs_a_round
 from pymc_scientist.science.notebook import Notebook
 from pymc_scientist.science.pool import Pool
 from pymc_scientist.science.search import TARGETS, Cost, Goal
@@ -55,7 +56,8 @@ class Plan:
         self.candidates = as_candidates(
             designs, self._models().values() if is_complete or self._state.records else ()
         )
-        self._planner = Planner(self.goal, self.candidates, {**defaults, **options}, progressbar)
+        options = {**defaults, "simulations": runs_a_round(defaults), **options}
+        self._planner = Planner(self.goal, self.candidates, options, progressbar)
         examples = self._planner.examples(stream(self._state.seed, "examples"))
         self._examples = [notebook.arrays(design) for design in examples]
         if is_complete or self._state.records:
@@ -145,6 +147,6 @@ class Plan:
             pending=pending,
             tried=[record.design for record in self._state.records],
             funds=funds,
-            learners=[tracker.learner(self.goal.is_gaussian) for tracker in trackers],
+            trainers=[tracker.trainer(self.goal.is_gaussian) for tracker in trackers],
             purpose=f"{len(self._state.records)} {array_digest(np.concatenate(offered))}",
         )

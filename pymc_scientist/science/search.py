@@ -2,11 +2,12 @@
 
 A batch is filled one slot at a time, each with the design that adds most to those before it. A
 small batch then has each slot chosen again, given all the others. Within a slot, a few particles
-screen many candidates and breed better ones; more particles then judge the finalists.
+screen many candidates and breed better ones; more particles then judge the finalists, and polish
+the winner one dial at a time.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from pymc_scientist.base.validation import number_between, one_of, whole_number
 from pymc_scientist.diagnostics.prediction import Belief
 from pymc_scientist.problem.experiment import Design
 from pymc_scientist.science.scenarios import Scenarios
-from pymc_scientist.science.space import Candidates, key
+from pymc_scientist.science.space import Candidates, distinct
 
 TARGETS = ("joint", "parameters", "model", "disagreement", "variance")
 LIKELIHOODS = ("auto", "gaussian", "mixture", "flow")
@@ -68,6 +69,12 @@ class Goal:
             return 1.0
         cost = np.asarray(self.cost(design))
         return number_between("cost(design)", cost.item() if cost.size == 1 else cost, 0)
+
+
+@dataclass(order=True)
+class _Scored:
+    score: float
+    design: Design = field(compare=False)
 
 
 class _Judge:
@@ -145,25 +152,28 @@ def _best(
     def affordable(designs: Sequence[Design]) -> list[Design]:
         return [design for design in designs if fine.goal.price(design) <= funds]
 
-    def evolve(judge: _Judge, designs: list[Design], generations: int, brood: int) -> list[Design]:
-        scored = [(judge.score(design), design) for design in designs]
-        for _ in range(generations):
-            scored.sort(key=lambda pair: -pair[0])
-            parents = [design for _, design in scored[: max(2, brood // 4)]]
-            seen = {key(design) for design in parents}
-            children = affordable(candidates.around(parents, brood, rng))
-            scored += [(judge.score(child), child) for child in children if key(child) not in seen]
-        return [design for _, design in sorted(scored, key=lambda pair: -pair[0])]
+    def scored(judge: _Judge, designs: Sequence[Design]) -> list[_Scored]:
+        return [_Scored(judge.score(design), design) for design in affordable(designs)]
+
+    def polished(judge: _Judge, best: _Scored, steps: Sequence[float]) -> _Scored:
+        for dial in range(candidates.size):
+            best = max([best, *scored(judge, candidates.along(best.design, dial, steps))])
+        return best
 
     dials = candidates.size
     designs = affordable(candidates.spread(32 + 8 * dials, rng, tried))
     if len(designs) > _FINALISTS:
         rough.open(slot, designs[:: len(designs) // 6])
-        ranked = evolve(rough, designs, 2 + dials, 10 + 2 * dials)
+        ranked = sorted(scored(rough, designs), reverse=True)
+        for _ in range(3 + dials // 2):
+            parents = [entry.design for entry in ranked[: 3 + dials // 2]]
+            children = candidates.around(parents, 10 + 2 * dials, rng)
+            ranked = sorted([*ranked, *scored(rough, children)], reverse=True)
         # The leaders are near copies of each other, so some runners-up go through as well.
-        places = np.unique(np.geomspace(1, len(ranked) // 3, _FINALISTS).round().astype(int))
-        designs = ranked[: _FINALISTS // 2] + [ranked[k] for k in places if k >= _FINALISTS // 2]
-    if not (designs := designs + former):
+        places = np.geomspace(_FINALISTS // 2, max(len(ranked) // 3, _FINALISTS), _FINALISTS // 2)
+        finalists = [polished(rough, ranked[0], (1, 0.2, 0.04)), *ranked[: _FINALISTS // 2]]
+        designs = distinct(entry.design for entry in finalists + [ranked[int(k)] for k in places])
+    if not (designs := affordable(designs + former)):
         return None
     fine.open(slot, designs[:2])
-    return evolve(fine, designs, 1 + dials // 4, 6)[0]
+    return polished(fine, max(scored(fine, designs)), (0.12, 0.02)).design

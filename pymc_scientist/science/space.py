@@ -204,6 +204,12 @@ class Space:
         children = np.where(chosen, changed, first).clip(0, 1)
         return list(islice(self._allowed([children]), count))
 
+    def along(self, design: Design, dial: int, steps: Sequence[float]) -> list[Design]:
+        """A design with one dial turned each way by each of ``steps``, as shares of its range."""
+        points = np.repeat(self._points([design]), 2 * len(steps), axis=0)
+        points[:, dial] += np.r_[steps, np.negative(steps)]
+        return [d for d in distinct(self._allowed([points.clip(0, 1)])) if key(d) != key(design)]
+
     def as_given(self, design: Design) -> Design:
         return design
 
@@ -233,6 +239,9 @@ class Menu:
     def around(
         self, parents: Sequence[Design], count: int, rng: np.random.Generator
     ) -> list[Design]:
+        return []
+
+    def along(self, design: Design, dial: int, steps: Sequence[float]) -> list[Design]:
         return []
 
     def as_given(self, design: Design) -> Design:

@@ -14,7 +14,7 @@ from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.averaging import beliefs_at
 from pymc_scientist.science.design import expected_outcomes
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
-from pymc_scientist.science.learned import SIMULATIONS, LearnedExperiment, Learner
+from pymc_scientist.science.learned import SIMULATIONS, LearnedExperiment, Trainer
 from pymc_scientist.science.scenarios import setups_at
 from pymc_scientist.science.search import Cost, Goal, best_batch
 from pymc_scientist.science.space import Candidates, Menu, Space, as_candidates
@@ -112,9 +112,8 @@ class Planner:
 
     def __post_init__(self) -> None:
         self.where = EngineOptions.where(self.options)
-        self.simulations = whole_number(
-            "simulations", self.options.get("simulations") or SIMULATIONS
-        )
+        given = self.options.get("simulations")
+        self.simulations = SIMULATIONS if given is None else whole_number("simulations", given, 0)
 
     def examples(self, rng: np.random.Generator) -> list[Design]:
         """Designs of every form on offer, with their costs checked."""
@@ -133,10 +132,10 @@ class Planner:
         pending: Sequence[Design] = (),
         tried: Sequence[Design] = (),
         funds: float = np.inf,
-        learners: Sequence[Learner] = (),
+        trainers: Sequence[Trainer] = (),
         purpose: str = "",
     ) -> list[Design]:
-        """Up to ``n`` designs, for the ``beliefs``. A study keeps ``learners`` between calls."""
+        """Up to ``n`` designs, for the ``beliefs``. A study keeps ``trainers`` between calls."""
         goal, ready = self.goal, []
         experiments = [belief.experiment for belief in beliefs]
         is_opaque = [e.has_black_box or not e.has_likelihood for e in experiments]
@@ -148,12 +147,12 @@ class Planner:
                 setup = setups_at(goal.at, experiments)[k]
                 belief.interest = expected_outcomes(belief, setup, resolve_seed(rng), self.where)
             if is_opaque[k]:
-                learner = (
-                    learners[k] if learners else Learner(resolve_seed(rng), [], goal.is_gaussian)
+                trainer = (
+                    trainers[k] if trainers else Trainer(resolve_seed(rng), [], goal.is_gaussian)
                 )
                 own = [each[k] for each in setups]
-                learner.cover(own, belief.theta, self.simulations, self.where, purpose)
-                learned = LearnedExperiment(belief.experiment, learner)
+                trainer.cover(own, belief.theta, self.simulations, self.where, purpose)
+                learned = LearnedExperiment(belief.experiment, trainer)
                 belief = Belief(learned, belief.theta, belief.interest)  # type: ignore[arg-type]
             ready.append(belief)
         return best_batch(

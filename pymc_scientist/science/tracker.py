@@ -31,7 +31,7 @@ from pymc_scientist.results.datatree import Draws, to_datatree
 from pymc_scientist.science import doubt
 from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.history import History, Hypothesis, model_of, own_part, stream
-from pymc_scientist.science.learned import SIMULATIONS, Learner
+from pymc_scientist.science.learned import Trainer, runs_a_round
 from pymc_scientist.science.particles import PARTICLES, ExactParticles, LearnedParticles, Particles
 from pymc_scientist.science.scoring import IMPOSSIBLE, predictive_score
 from pymc_scientist.science.study_file import StudyState
@@ -64,7 +64,7 @@ class Tracker:
         self._streams, self._where = partial(stream, state.seed, name), EngineOptions.where(options)
         self.history = History()
         self.particles: Particles | None = None
-        self._learner: Learner | None = None
+        self._trainer: Trainer | None = None
         self._fingerprint: Fingerprint | None = None
         self._cache: dict[tuple[str, int], Any] = {}  # by what it is, and the number of records
 
@@ -136,11 +136,11 @@ class Tracker:
             return ExactParticles(problem, experiment, count, self._streams)
         if sum(values.size for values in history[0].observation.values()) > _MOST_OUTPUTS:
             return None
-        simulations = whole_number("simulations", options.get("simulations") or SIMULATIONS)
+        simulations = runs_a_round(options)
         runs = self._state.runs.setdefault(self.name, [])
-        learner = Learner(resolve_seed(self._streams("records")), runs)
+        trainer = Trainer(resolve_seed(self._streams("records")), runs)
         return LearnedParticles(
-            problem, experiment, self._streams, learner, simulations, self._where
+            problem, experiment, self._streams, trainer, simulations, self._where
         )
 
     # The method's own answer
@@ -249,19 +249,20 @@ class Tracker:
         model = self.model() if self.history else self._template(self.history)
         designs = [own_part(design, model) for design in designs]
         if not self.history:
+            Problem(model, needs=self.method.needs)  # refuses now what no fit could take later
             return self._prior_belief(model, designs, var_names, rng)
         return Belief.of(model, self.result(), _and_longer(designs, model), var_names=var_names)
 
-    def learner(self, gaussian: bool) -> Learner:
+    def trainer(self, gaussian: bool) -> Trainer:
         """For choosing designs. The particles have their own, so asking changes no belief."""
         runs = self._state.design_runs.setdefault(self.name, [])
         if (
-            self._learner is None
-            or self._learner.gaussian != gaussian
-            or self._learner.runs is not runs
+            self._trainer is None
+            or self._trainer.gaussian != gaussian
+            or self._trainer.runs is not runs
         ):
-            self._learner = Learner(resolve_seed(self._streams("designs")), runs, gaussian)
-        return self._learner
+            self._trainer = Trainer(resolve_seed(self._streams("designs")), runs, gaussian)
+        return self._trainer
 
     def _prior_belief(
         self,
