@@ -17,20 +17,32 @@ import pymc_scientist as pms
 NOISE = 0.03  # relative
 RANGES = {"s": (0.02, 50), "b": (0.02, 50), "i": (0.02, 50), "e": (0.1, 10), "t": (0.1, 10)}
 
-# Each takes its inputs, and three constants k that are drawn for each study.
+# Each takes three constants k that are drawn for each study, and then its inputs.
 LAWS = {
-    "linear(e) * saturation(s)": lambda k, e, s: e * s / (k[0] + s),
-    "linear(e) * cooperativity(s)": lambda k, e, s: e * s**2.5 / (k[0] ** 2.5 + s**2.5),
-    "linear(e) * substrate inhibition(s)": lambda k, e, s: e * s / (k[0] + s + s**2 / (10 * k[1])),
-    "competitive inhibition(s, i)": lambda k, s, i: s / (k[0] * (1 + i / k[1]) + s),
-    "uncompetitive inhibition(s, i)": lambda k, s, i: s / (k[0] + s * (1 + i / k[1])),
-    "inhibition(i) * saturation(s)": lambda k, s, i: s / (k[0] + s) / (1 + i / k[1]),
-    "saturation(b) * saturation(s) + constant": lambda k, b, s: 0.05 + b / (k[1] + b) * s / (k[0] + s),
-    "linear(e) * saturation(s) * decay(t)": lambda k, e, s, t: e * s / (k[0] + s) * np.exp(-t / (4 * k[2])),
-    "activation(b) * inhibition(i) * cooperativity(s)": lambda k, b, i, s: (1 + b / (5 * k[2])) / (1 + i / k[1]) * s**2 / (k[0] ** 2 + s**2),
-    "saturation(b) * power(e) * saturation(s)": lambda k, b, e, s: b / (k[1] + b) * e**1.5 * s / (k[0] + s),
-    "linear(e) * competitive inhibition(s, i) * decay(t)": lambda k, e, s, i, t: e * s / (k[0] * (1 + i / k[1]) + s) * np.exp(-t / (4 * k[2])),
-    "saturation(b) * linear(e) * inhibition(i) * saturation(s)": lambda k, b, e, i, s: e * b / (k[2] + b) * s / (k[0] + s) / (1 + i / k[1]),
+    "linear(e) * saturation(s)":
+        lambda k, e, s: e * s / (k[0] + s),
+    "linear(e) * cooperativity(s)":
+        lambda k, e, s: e * s**2.5 / (k[0] ** 2.5 + s**2.5),
+    "linear(e) * substrate inhibition(s)":
+        lambda k, e, s: e * s / (k[0] + s + s**2 / (10 * k[1])),
+    "competitive inhibition(s, i)":
+        lambda k, s, i: s / (k[0] * (1 + i / k[1]) + s),
+    "uncompetitive inhibition(s, i)":
+        lambda k, s, i: s / (k[0] + s * (1 + i / k[1])),
+    "inhibition(i) * saturation(s)":
+        lambda k, s, i: s / (k[0] + s) / (1 + i / k[1]),
+    "saturation(b) * saturation(s) + constant":
+        lambda k, b, s: 0.05 + b / (k[1] + b) * s / (k[0] + s),
+    "linear(e) * saturation(s) * decay(t)":
+        lambda k, e, s, t: e * s / (k[0] + s) * np.exp(-t / (4 * k[2])),
+    "activation(b) * inhibition(i) * cooperativity(s)":
+        lambda k, b, i, s: (1 + b / (5 * k[2])) / (1 + i / k[1]) * s**2 / (k[0] ** 2 + s**2),
+    "saturation(b) * power(e) * saturation(s)":
+        lambda k, b, e, s: b / (k[1] + b) * e**1.5 * s / (k[0] + s),
+    "linear(e) * competitive inhibition(s, i) * decay(t)":
+        lambda k, e, s, i, t: e * s / (k[0] * (1 + i / k[1]) + s) * np.exp(-t / (4 * k[2])),
+    "saturation(b) * linear(e) * inhibition(i) * saturation(s)":
+        lambda k, b, e, i, s: e * b / (k[2] + b) * s / (k[0] + s) / (1 + i / k[1]),
 }  # fmt: skip
 
 

@@ -42,7 +42,7 @@ def plot_predictive(
     parts = _parts(prediction) if isinstance(prediction, xr.DataTree) else dict(prediction)
     names = [str(name) for name in next(iter(parts.values()))["mean"].data_vars]
     name = one_of("variable", var_name or names[0], names)
-    first = next(iter(parts.values()))["mean"][name]
+    first: Any = next(iter(parts.values()))["mean"][name]
     if not first.ndim:
         raise ValueError(f"A band needs a variable with an axis, and {name!r} is one number.")
     columns = [dict(zip(first.dims[1:], k, strict=True)) for k in np.ndindex(first.shape[1:])]
@@ -58,7 +58,7 @@ def plot_predictive(
     for axis, (title, column) in zip(axes.flat, product(parts, columns), strict=True):
         handles = _draw_bands(axis, parts[title], name, column, x)
         if observed is not None:
-            data = observed["observed_data"][name][(slice(None), *column.values())]
+            data = observed["observed_data"].to_dataset()[name][(slice(None), *column.values())]
             along = _horizontal(observed, data, x)[1]
             handles["data"] = axis.plot(along, data, "ko", markersize=4)[0]
         labels = ", ".join(str(first[dim].to_numpy()[k]) for dim, k in column.items())

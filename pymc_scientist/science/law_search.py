@@ -120,7 +120,7 @@ def search(vocabulary: Vocabulary) -> dict[Law, float]:
     ]
     constant: Law = ((),)
     with np.errstate(all="ignore"):
-        fits, expanded = {constant: _laplace(vocabulary, constant, {})}, set()
+        fits, expanded = {constant: _laplace(vocabulary, constant, {})}, set[Law]()
         for _ in range(_EXPANSIONS):
             if not (open_laws := [law for law in fits if law not in expanded]):
                 break

@@ -44,7 +44,7 @@ class Plan:
         check_keywords("ask", options, extra=(*_GOAL, *WHERE, "simulations", "probabilities"))
         self._notebook, self._pool, self._state = notebook, pool, notebook.state
         self._is_random = one_of("target", target, (*TARGETS, "random")) == "random"
-        aim = {"var_names": defaults.get("var_names")} | {
+        aim: dict[str, Any] = {"var_names": defaults.get("var_names")} | {
             k: options[k] for k in _GOAL if k in options
         }
         self.goal = Goal("joint" if self._is_random else target, cost, **aim)
@@ -80,8 +80,9 @@ class Plan:
 
     def spent(self) -> float:
         """The cost of the experiments that are made or pending."""
-        entries = (*self._state.records, *self._state.pending)
-        return sum(self.goal.price(self.candidates.as_given(entry.design)) for entry in entries)
+        designs = [record.design for record in self._state.records]
+        designs += [entry.design for entry in self._state.pending]
+        return sum(self.goal.price(self.candidates.as_given(design)) for design in designs)
 
     def extend(self, n: int, funds: float = np.inf, probes: int = 0) -> list[Design]:
         """Choose up to ``n`` designs, of which at least ``probes`` are tests, and note them."""
@@ -96,7 +97,7 @@ class Plan:
             np.maximum(np.array([start, start + n]) - _UNTESTED, 0) * self._explore + 1e-9
         )
         probes = min(n, max(probes, int(due[1] - due[0]))) if self.candidates.size else 0
-        pending = [entry.design for entry in state.pending]
+        pending: list[Design] = [entry.design for entry in state.pending]
         tests = self._tests(probes, pending, funds, rng)
         pending += map(self._notebook.arrays, tests)
         funds -= sum(map(self.goal.price, tests))

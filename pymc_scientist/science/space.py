@@ -1,6 +1,6 @@
 """The designs to choose from: a box of dials, or a menu."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -278,7 +278,7 @@ def distinct(designs: Iterable[Design]) -> list[Design]:
 
 def _checked(name: str, given: Any) -> Dial:
     if not isinstance(given, Dial):
-        if isinstance(given, str | Mapping) or not np.iterable(given) or len(given) != 2:
+        if isinstance(given, str | Mapping) or not isinstance(given, Collection) or len(given) != 2:
             raise ValueError(
                 f"{name!r} needs `(lower, upper)`, not {given!r}. For a list, use `Space.choice`."
             )
