@@ -1,6 +1,6 @@
 """Hidden rate laws, none of them in the starting pool: how soon does a study find each one?
 
-    python examples/benchmarks/rate_laws.py chosen|random EXPERIMENTS [SEEDS]
+    python examples/benchmarks/rate_laws.py chosen|random EXPERIMENTS [NOISE [SEEDS]]
 
 A study starts with one hypothesis, a power law in all inputs, and has the stock proposer. A law
 counts as recovered when the most probable hypothesis has exactly its terms and factors.
@@ -14,7 +14,7 @@ import pymc as pm
 
 import pymc_scientist as pms
 
-NOISE = 0.03  # relative
+NOISE = float(sys.argv[3]) if len(sys.argv) > 3 else 0.03  # relative
 RANGES = {"s": (0.02, 50), "b": (0.02, 50), "i": (0.02, 50), "e": (0.1, 10), "t": (0.1, 10)}
 
 # Each takes three constants k that are drawn for each study, and then its inputs.
@@ -77,7 +77,7 @@ def recovered(name, seed, target, experiments):
 
 if __name__ == "__main__":
     target = {"chosen": "joint", "random": "random"}[sys.argv[1]]
-    experiments, seeds = int(sys.argv[2]), int(sys.argv[3]) if len(sys.argv) > 3 else 1
+    experiments, seeds = int(sys.argv[2]), int(sys.argv[4]) if len(sys.argv) > 4 else 1
     results = []
     for seed in range(seeds):
         for name in LAWS:
@@ -87,4 +87,6 @@ if __name__ == "__main__":
             marks = "".join(".#"[int(lead)] for lead in leads)
             print(f"{marks} {time.process_time() - start:3.0f} s  {name}", flush=True)
     shares = np.mean(results, axis=0)
+    needed = [max(np.flatnonzero(~leads), default=-1) + 2 for leads in results]
+    print(f"The true law led for good after {np.mean(needed):.1f} experiments, on average.")
     print(", ".join(f"{n}: {shares[n - 1]:.0%}" for n in range(4, experiments + 1, 2)))
