@@ -141,7 +141,7 @@ class ColumnDensity:
         return values
 
     def paired_log_prob(self, theta: np.ndarray, elements: Elements) -> np.ndarray:
-        """Each member's log density of each data set at its own theta (m, p): (members, m)."""
+        """Each member's log density of each element at its own theta (m, p): (members, m, t)."""
         from pymc_scientist.densities.element_evaluation import paired
 
         return np.array([paired(self, k, theta, elements) for k in range(self.members)])

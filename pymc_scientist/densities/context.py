@@ -83,7 +83,7 @@ def polynomial_basis(theta: np.ndarray) -> np.ndarray:
 
 
 def place_effects(
-    signals: np.ndarray, seen: np.ndarray, theta: np.ndarray, most: int, rng: np.random.Generator
+    signals: np.ndarray, seen: np.ndarray, theta: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     """The patterns (t, r) along which places differ, in mean or spread, at any parameters.
 
@@ -98,20 +98,16 @@ def place_effects(
     coefficients = basis.T @ flat
     residuals = flat - basis @ coefficients
     noise = residuals.reshape(moments.shape).std((0, 2))[:, None] + 1e-9
-
-    def patterns(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        scaled = (rows.reshape(len(rows), *moments.shape[1:]) / noise).reshape(-1, moments.shape[2])
-        return np.linalg.svd(scaled.astype(float), full_matrices=False)[1:]
-
     # With the runs' signs flipped at random, only what chance gives is left.
-    by_chance = max(
-        patterns((basis.T * rng.choice([-1, 1], len(basis)).astype(np.float32)) @ residuals)[0][0]
-        for _ in range(3)
+    flips = rng.choice([-1, 1], (3, 1, len(basis))).astype(np.float32)
+    real, *by_chance = (
+        (rows.reshape(len(rows), *moments.shape[1:]) / noise).reshape(-1, len(seen)).astype(float)
+        for rows in (coefficients, *((basis.T * flips) @ residuals))
     )
-    strengths, axes = patterns(coefficients)
-    rank = min(most, int(np.sum(strengths > 1.15 * by_chance + 0.5)))
-    noise_level = by_chance / (np.sqrt(axes.shape[1]) + np.sqrt(basis.shape[1] * moments.shape[1]))
-    return _denoised(strengths[:rank, None] * axes[:rank] / noise_level).T
+    limit = max(np.linalg.norm(rows, 2) for rows in by_chance)
+    _, strengths, axes = np.linalg.svd(real, full_matrices=False)
+    unit = limit / np.sqrt(real.shape).sum() + 1e-300
+    return _denoised((strengths[:, None] * axes / unit)[strengths > 1.15 * limit + 0.5]).T
 
 
 def _denoised(axes: np.ndarray) -> np.ndarray:

@@ -28,14 +28,14 @@ def _prepared(column: Any, member: int, elements: Any) -> tuple[Weights, np.ndar
 
 
 def paired(column: Any, member: int, theta: np.ndarray, elements: Any) -> np.ndarray:
-    """The log density of each data set at its own theta (m, p), shape (m,)."""
+    """The log density (m, t) of the elements of each data set, at its own theta (m, p)."""
     weights, inputs, encoded = _prepared(column, member, elements)
     xp, given, split = torch_backend(), _tensor(inputs.T), len(column.context_centre)
     with isolated_torch(), torch.inference_mode():
         each = _tensor(theta.repeat(len(elements.place), axis=0).T)
         head, baseline = column.head(xp, weights, each, given[:, :split], given[:, split:])
         logs = column.network.log_prob(xp, head, baseline, _tensor(encoded))
-    return _finite(logs).reshape(len(theta), -1).sum(1, dtype=float)
+    return _finite(logs).reshape(len(theta), -1).astype(float)
 
 
 def all_pairs(column: Any, member: int, theta: np.ndarray, elements: Any) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Training an ensemble of `ElementNetwork`s by maximum likelihood, all members in one pass.
 
 A batch is some runs and some elements of each, so the layers that read the parameters run once
-a run. Each member holds out its own runs, and keeps the running average of its weights that did
-best on them.
+a run. Each member holds out its own runs. A running average of the weights is what is validated,
+and the members stop together, as their held-out runs together show best when to.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,9 @@ from pymc_scientist.numerics.torch_settings import isolated_torch
 
 _BATCH = 512  # elements for each member
 _ELEMENTS_A_RUN = 8
-_RATE = 0.01
+_RATE = 0.007
+_CHECKS = 12
+_PATIENCE = 3  # checks
 _HELD_OUT_ELEMENTS = 30_000
 
 
@@ -67,7 +69,7 @@ def train_elements(
         runs = _BATCH // each
         count = min(elements, max(1, _HELD_OUT_ELEMENTS // validation.shape[1]))
         held_out = batches.draw(validation, count, at_random=False)
-        least, period = torch.full((members,), torch.inf), max(25, steps // 12)
+        least, period = np.inf, max(25, steps // _CHECKS)
         losses: dict[str, list[float]] = {"step": [], "training_loss": [], "validation_loss": []}
         total, waited = 0.0, 0
         for step in range(1, steps + 1):
@@ -90,16 +92,14 @@ def train_elements(
                 )
                 if step % period and step < steps:
                     continue
-                now = _losses(network, average, held_out).cpu().nan_to_num(1e30, 1e30)
-            better = now < least
-            least = torch.minimum(now, least)
-            for name, kept in best.items():
-                kept[better] = average[name][better]
+                now = _losses(network, average, held_out).nan_to_num(1e30, 1e30).mean().item()
             losses["step"].append(step)
             losses["training_loss"].append(total / period / members)
-            losses["validation_loss"].append(now.mean().item())
-            total, waited = 0.0, 0 if better.any() else waited + 1
-            if waited == 3:
+            losses["validation_loss"].append(now)
+            total, waited = 0.0, waited + 1
+            if now < least:
+                least, waited, best = now, 0, {name: w.clone() for name, w in average.items()}
+            if waited == _PATIENCE:
                 break
     return Trained({name: w.cpu().numpy() for name, w in best.items()}, losses)
 

@@ -20,6 +20,7 @@ from pymc_scientist.densities.measurement import Measurement
 
 _VALUES_AT_ONCE = 2**18
 _MOST_EXAMPLES = 2**21
+_PROBES = 200  # runs
 
 type Split = tuple[np.ndarray, np.ndarray]  # the training and the held-out runs of each member
 
@@ -29,7 +30,7 @@ class Training:
     """The size of the networks, and how long they are trained."""
 
     width: int = 32
-    components: int = 4
+    components: int = 6
     embedding_size: int = 8  # hidden covariates that a place can have
     steps: int | None = None  # by default more for more examples
     rough_steps: int = 300  # enough to aim a round, and to tell the forms apart
@@ -39,7 +40,7 @@ class Training:
         return replace(self, steps=min(self.rough_steps, self.steps or self.rough_steps))
 
     def steps_for(self, examples: int) -> int:
-        return self.steps or int(np.clip(5 * examples**0.5, 1500, 10_000))
+        return self.steps or int(np.clip(3.5 * examples**0.5, 600, 6000))
 
 
 @stored("elementwise_density")
@@ -60,8 +61,13 @@ class ElementwiseDensity:
         split: Split,
         rng: np.random.Generator,
         training: Training,
+        pilot: "ElementwiseDensity | None" = None,
     ) -> "ElementwiseDensity":
-        """Fit outputs x (n, k) at scaled parameters theta (n, p)."""
+        """Fit outputs x (n, k) at scaled parameters theta (n, p).
+
+        A rough ``pilot`` fit shows which places say most of the parameters. Those are then
+        trained on more often, which is valid as each element's density is conditional.
+        """
         some = slice(-max(200, _VALUES_AT_ONCE // x.shape[1]), None)
         measurements = [
             choose_measurement(x[some][:, index[index >= 0]], theta[some], rng)
@@ -70,7 +76,11 @@ class ElementwiseDensity:
         arrangement, embedding = _with_places(
             arrangement, measurements, theta, x, split[0], training.embedding_size, rng
         )
-        places = [_subsample(np.flatnonzero(own), len(x), rng) for own in arrangement.modelled.T]
+        shares = arrangement.modelled * 1.0
+        if pilot is not None and (arrangement.has_past or arrangement.covariates.size):
+            information = pilot.information(theta[some], x[some])
+            shares += information * shares.sum(0) / (information.sum(0) + 1e-300)
+        places = [_subsample(column, len(x), rng) for column in shares.T]
         contexts: list[list[np.ndarray]] = [[] for _ in places]
         for runs in _chunks(len(x), len(arrangement.index)):
             for k, context in enumerate(arrangement.contexts(measurements, x[runs])):
@@ -80,7 +90,10 @@ class ElementwiseDensity:
             network = ElementNetwork(measurements[k], training.width, training.components)
             values = np.take_along_axis(x, arrangement.index[places[k], k], axis=1)
             elements = Elements(values, np.concatenate(contexts[k]), places[k])
-            options = {"steps": training.steps_for(values.size), "device": training.device}
+            options = {
+                "steps": training.steps_for(len(x) * arrangement.modelled[:, k].sum()),
+                "device": training.device,
+            }
             return ColumnDensity.fit(network, theta, elements, embedding, split, rng, **options)
 
         columns = [fit_column(k) if place.size else None for k, place in enumerate(places)]
@@ -89,6 +102,11 @@ class ElementwiseDensity:
     @property
     def terms(self) -> int:
         return int(self.arrangement.modelled.sum())
+
+    @property
+    def has_embedding(self) -> bool:
+        """Whether it has learned hidden covariates for its places."""
+        return any(column and column.weights["embedding"].size for column in self.columns)
 
     @property
     def losses(self) -> dict[str, list[float]]:
@@ -111,11 +129,22 @@ class ElementwiseDensity:
 
     def paired_log_prob(self, theta: np.ndarray, x: np.ndarray) -> np.ndarray:
         """The log density of each output (n, k) at its own theta (n, p): (members, n)."""
-        totals = [
-            sum(column.paired_log_prob(theta[runs], own) for column, own in self._elements(x[runs]))
-            for runs in _chunks(len(x), 8 * len(self.arrangement.index))
-        ]
-        return np.hstack(totals)
+        return self._paired(theta, x).sum((2, 3))
+
+    def _paired(self, theta: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """The same for each element, shape (members, n, t, c)."""
+        fitted = [(k, column) for k, column in enumerate(self.columns) if column is not None]
+        logs = np.zeros((fitted[0][1].members, len(x), *self.arrangement.index.shape))
+        for runs in _chunks(len(x), 8 * len(self.arrangement.index)):
+            for (k, _), (column, own) in zip(fitted, self._elements(x[runs]), strict=True):
+                logs[:, runs[:, None], own.place, k] = column.paired_log_prob(theta[runs], own)
+        return logs
+
+    def information(self, theta: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """How far each element's density moves between the runs' parameters, shape (t, c)."""
+        theta, x = theta[-_PROBES:], x[-_PROBES:]
+        gaps = self._paired(theta, x) - self._paired(np.roll(theta, 1, axis=0), x)
+        return np.mean(np.minimum(gaps**2, 4), axis=(0, 1))
 
     def sample(self, theta: np.ndarray, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Outputs x (n, k) with the modelled elements drawn afresh, each at its theta (n, p)."""
@@ -138,13 +167,14 @@ def _chunks(runs: int, length: int) -> list[np.ndarray]:
     return np.array_split(np.arange(runs), min(runs, 1 + runs * length // _VALUES_AT_ONCE))
 
 
-def _subsample(places: np.ndarray, runs: int, rng: np.random.Generator) -> np.ndarray:
-    """For each run, the places (runs, t) to train on: all, unless those would be too many."""
-    count = max(1, _MOST_EXAMPLES // runs)
-    if count >= len(places):
-        return np.tile(places, (runs, 1))
-    starts = rng.integers(len(places), size=(runs, 1))
-    return rng.permutation(places)[(starts + np.arange(count)) % len(places)]
+def _subsample(shares: np.ndarray, runs: int, rng: np.random.Generator) -> np.ndarray:
+    """For each run, the places to train on: each as often as ``shares`` (t,) says, or fewer."""
+    count = min(round(shares.sum()), max(1, _MOST_EXAMPLES // runs))
+    order = rng.permutation(np.flatnonzero(shares))
+    if not count:
+        return np.empty((runs, 0), int)
+    positions = (np.arange(count) + rng.random((runs, 1))) * shares.sum() / count
+    return order[np.searchsorted(np.cumsum(shares[order]), positions).clip(max=len(order) - 1)]
 
 
 def _with_places(
@@ -164,15 +194,16 @@ def _with_places(
     parts = arrangement.signals(measurements, x[-most:])
     signals, seen = np.concatenate(parts, axis=2), arrangement.seen_signals(parts)
     theta, skipped = theta[-most:], max(0, len(x) - most)
-    if rows == 1 or not place_effects(signals, seen, theta, size, rng).size:
-        return replace(arrangement, covariates=np.empty((rows, 0))), np.zeros(
-            (len(training), rows, 0)
-        )
+    none = np.zeros((len(training), rows, 0))
+    if rows == 1 or not place_effects(signals, seen, theta, rng).size:
+        return replace(arrangement, covariates=np.empty((rows, 0))), none
+    places = np.indices(arrangement.grid or (rows,)).reshape(-1, rows).T
+    known = np.hstack([arrangement.covariates, places, np.log1p(places)])
+    if not size:
+        return replace(arrangement, covariates=known), none
     embedding = 0.02 * rng.normal(size=(len(training), rows, size))
     for member, runs in zip(embedding, training, strict=True):
         runs = runs[runs >= skipped] - skipped
-        effects = place_effects(signals[runs], seen, theta[runs], size, rng)
+        effects = place_effects(signals[runs], seen, theta[runs], rng)[:, :size]
         member[:, : effects.shape[1]] += effects
-    coordinates = np.indices(arrangement.grid or (rows,)).reshape(-1, rows).T
-    covariates = np.hstack([arrangement.covariates, coordinates, signals.mean(0)])
-    return replace(arrangement, covariates=covariates), embedding
+    return replace(arrangement, covariates=np.hstack([known, signals.mean(0)])), embedding

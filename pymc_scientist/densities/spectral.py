@@ -32,6 +32,7 @@ class SpectralDensity:
         split: Split,
         rng: np.random.Generator,
         training: Training,
+        pilot: "SpectralDensity | None" = None,
     ) -> "SpectralDensity":
         """Fit outputs x (n, k) at scaled parameters theta (n, p)."""
         pixels = image.index.reshape(image.grid)
@@ -42,7 +43,8 @@ class SpectralDensity:
         radius = np.hypot(rows, columns) + 0.5 / max(image.grid)
         covariates = [abs(rows), abs(columns), rows * columns, np.log(radius), np.log(sizes)]
         table = Arrangement(np.arange(len(sizes))[:, None], np.column_stack(covariates))
-        density = ElementwiseDensity.fit(table, theta, coefficients / sizes, split, rng, training)
+        scaled, rough = coefficients / sizes, pilot and pilot.density
+        density = ElementwiseDensity.fit(table, theta, scaled, split, rng, training, rough)
         return cls(pixels, sizes, density)
 
     def _scaled(self, x: np.ndarray) -> np.ndarray:
@@ -59,6 +61,10 @@ class SpectralDensity:
     @property
     def terms(self) -> int:
         return self.density.terms
+
+    @property
+    def has_embedding(self) -> bool:
+        return self.density.has_embedding
 
     @property
     def losses(self) -> dict[str, list[float]]:

@@ -15,12 +15,42 @@ from pymc_scientist.densities.arrangement import Arrangement
 from pymc_scientist.densities.elementwise import ElementwiseDensity, Split, Training
 from pymc_scientist.densities.spectral import SpectralDensity
 from pymc_scientist.learning.protocols import Learner, Likelihood, Parameters, Spec, TrainingSet
-from pymc_scientist.learning.stacking import calibrating_power
+from pymc_scientist.learning.stacking import calibrating_power, run_scores
 from pymc_scientist.learning.validation import blocks
 from pymc_scientist.numerics.mixture import covariance_root
 from pymc_scientist.numerics.scaling import Scaler, is_count, squash
 
 type Factor = ElementwiseDensity | SpectralDensity
+
+
+@dataclass(frozen=True)
+class Form:
+    """What an element may depend on, beside the parameters and its known covariates."""
+
+    past: bool = False
+    hidden_covariates: bool = False
+    spectrum: bool = False  # whether the elements are an image's Fourier coefficients
+
+    def __str__(self) -> str:
+        parts = [name.replace("_", " ") for name, is_used in vars(self).items() if is_used]
+        return " and ".join(parts) or "independent"
+
+    def fit(
+        self,
+        table: Arrangement,
+        theta: np.ndarray,
+        x: np.ndarray,
+        split: Split,
+        rng: np.random.Generator,
+        training: Training,
+        pilot: Any = None,
+    ) -> Factor:
+        if not self.hidden_covariates:
+            training = replace(training, embedding_size=0)
+        density = SpectralDensity if self.spectrum else ElementwiseDensity
+        return density.fit(
+            replace(table, has_past=self.past), theta, x, split, rng, training, pilot
+        )
 
 
 @stored("whitener")
@@ -33,13 +63,14 @@ class Whitener:
     matrix: np.ndarray
 
     @classmethod
-    def fit(cls, data: TrainingSet) -> "Whitener":
-        scaled = data.scaler(data.parameters.values)
+    def fit(cls, data: TrainingSet, scaler: Scaler | None = None) -> "Whitener":
+        scaler = scaler or data.scaler
+        scaled = scaler(data.parameters.values)
         root = covariance_root(scaled, np.full(len(scaled), 1 / len(scaled)))
         # A simplex has one direction without any spread, which must not be blown up.
         variances, axes = np.linalg.eigh(root @ root.T)
         matrix = axes / np.sqrt(variances + 1e-6) @ axes.T
-        return cls(data.scaler, scaled.mean(0), matrix)
+        return cls(scaler, scaled.mean(0), matrix)
 
     def __call__(self, theta: np.ndarray) -> np.ndarray:
         return squash((self.scaler(theta) - self.centre) @ self.matrix)
@@ -53,6 +84,7 @@ class ElementwiseLikelihood(Likelihood):
     whitener: Whitener
     factors: list[Factor]
     forms: list[str]
+    spread_power: float = 0.5
     calibration: float = 1.0
 
     def replicates(self, parameters: Parameters, x: np.ndarray) -> np.ndarray:
@@ -69,6 +101,10 @@ class ElementwiseLikelihood(Likelihood):
     @property
     def power(self) -> float:
         return self.calibration
+
+    @property
+    def proposal_power(self) -> float:
+        return self.spread_power
 
     @property
     def terms(self) -> int:
@@ -89,6 +125,8 @@ class ElementwiseLearner(Learner):
     widest: int = 8  # columns of a table; an array with more on both axes is an image
     members: int = 4  # each holds out its own runs, so their spread shows the fit's error
     held_out: float = 0.1
+    clear_gain: float = 1.5  # standard errors, by which a richer form must win
+    widest_power: float = 1 / 14  # of its proposals; from farther out the runs teach little more
     name: str = "elementwise"
 
     def applies(self, spec: Spec) -> bool:
@@ -103,10 +141,22 @@ class ElementwiseLearner(Learner):
             self.fit_table(table, theta, data.x, split, rng, final=final)
             for table in tables(data.spec, self.widest)
         ]
-        fitted = ElementwiseLikelihood(whitener, [f for _, f in fits], [form for form, _ in fits])
+        forms, factors = [str(form) for form, _ in fits], [factor for _, factor in fits]
+        power = self._proposal_power(data.spec, any(factor.has_embedding for factor in factors))
+        fitted = ElementwiseLikelihood(whitener, factors, forms, power)
         if not final:
             return fitted
         return replace(fitted, calibration=_calibration(fitted, data, split[1]))
+
+    def _proposal_power(self, spec: Spec, has_embedding: bool) -> float:
+        """One element says little of nearby parameters, so shared weights want far-off runs.
+
+        A large budget can afford nearer ones, which are simpler to fit, unless each place has
+        covariates of its own to learn. And flattened to under two elements a parameter, data
+        would pass for mere noise.
+        """
+        nearness = 1.0 if has_embedding else max(1.0, spec.simulations / 1000) ** 0.3
+        return float(min(0.5, max(nearness * self.widest_power, 2 * spec.size / spec.length)))
 
     def split(self, runs: int, rng: np.random.Generator) -> Split:
         """The training and the held-out runs of each member."""
@@ -126,32 +176,59 @@ class ElementwiseLearner(Learner):
         rng: np.random.Generator,
         *,
         final: bool,
-    ) -> tuple[str, Factor]:
+    ) -> tuple[Form, Factor]:
         """The best form, by a rough fit of each by one member. A later form must win clearly."""
-        forms = ["independent"]
-        if len(table.index) > 1:
-            forms.append("neighbours" if table.grid else "series")
-        is_whole = table.modelled.all()
-        if table.grid and is_whole and not is_count(x[:, table.index[:, 0]]).any():
-            forms.append("spectrum")
+        first, held = (split[0][:1], split[1][:1]), split[1][0, :256]
+        if final and len(table.index) == 1:
+            return Form(), Form().fit(table, theta, x, split, rng, self.training)
+        rough, pilots, scores = self.training.rough(), {}, {}
+        hidden = Form(hidden_covariates=True)
+        pilots[hidden] = hidden.fit(table, theta, x, first, rng, rough)
+        forms = _forms(table, x, pilots[hidden].has_embedding, final)
+        if not pilots[hidden].has_embedding:
+            pilots[Form()] = pilots.pop(hidden)
         best = forms[0]
-        if len(forms) > 1 or not final:
-            first, held = (split[0][:1], split[1][:1]), split[1][0, :256]
-            fits = {f: _fit(f, table, theta, x, first, rng, self.training.rough()) for f in forms}
-            scores = {f: fit.paired_log_prob(theta[held], x[held])[0] for f, fit in fits.items()}
-            for form in forms[1:]:
-                gains = (scores[form] - scores[best]).clip(-50, 50)
-                if gains.mean() > gains.std() / np.sqrt(len(gains)):
-                    best = form
-            if not final:
-                return best, fits[best]
-        return best, _fit(best, table, theta, x, split, rng, self.training)
+        for form in forms:
+            if form not in pilots:
+                pilots[form] = form.fit(table, theta, x, first, rng, rough)
+            scores[form] = _held_out_scores(pilots[form], theta[held], x[held])
+            density, aim = (_gain(*pair) for pair in zip(scores[form], scores[best], strict=True))
+            if density > self.clear_gain and aim > -self.clear_gain / 2:
+                best = form
+        if not final:
+            return best, pilots[best]
+        return best, best.fit(table, theta, x, split, rng, self.training, pilots[best])
 
 
-def _fit(form: str, table: Arrangement, *arguments: Any) -> Factor:
-    if form == "spectrum":
-        return SpectralDensity.fit(table, *arguments)
-    return ElementwiseDensity.fit(replace(table, has_past=form != "independent"), *arguments)
+def _held_out_scores(
+    factor: Factor, theta: np.ndarray, x: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each run, the log density of its output, and how well that points to its parameters.
+
+    A richer form may raise the first by predicting the output from itself, and lose the second.
+    """
+    tables = [factor.log_prob(theta[rows], x[rows]) for rows in blocks(theta, 4 * x.shape[1])]
+    return factor.paired_log_prob(theta, x)[0], run_scores(tables)[0]
+
+
+def _gain(new: np.ndarray, old: np.ndarray) -> float:
+    """The mean of paired gains, in standard errors."""
+    gains = (new - old).clip(-50, 50)
+    return float(gains.mean() / (gains.std() + 1e-12) * np.sqrt(len(gains)))
+
+
+def _forms(table: Arrangement, x: np.ndarray, places_differ: bool, final: bool) -> list[Form]:
+    """Those worth a try, the simplest first.
+
+    A rough fit keeps any hidden covariates, as the rounds would lose their aim without them.
+    """
+    if len(table.index) == 1:
+        return [Form()]
+    hidden = [False, True] if places_differ and final else [places_differ]
+    forms = [Form(past, own) for own in hidden for past in (False, True)]
+    if table.grid and table.modelled.all() and not is_count(x[:, table.index]).any():
+        forms.append(Form(spectrum=True))
+    return forms
 
 
 def _calibration(fitted: ElementwiseLikelihood, data: TrainingSet, held_out: np.ndarray) -> float:

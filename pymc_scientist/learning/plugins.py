@@ -28,7 +28,7 @@ def with_outside_learners(built_in: list[Learner], given: Sequence[Any]) -> list
     """All of them in order. One that is given replaces an installed one of the same name."""
     for learner in given:
         if isinstance(learner, type) or not all(
-            hasattr(learner, part) for part in ("name", "applies", "is_fallback", "fit")
+            hasattr(learner, part) for part in ("name", "applies", "is_fallback", "is_quick", "fit")
         ):
             raise TypeError(f"`learners` must hold instances of pms.Learner, not {learner!r}.")
     own = [learner.name for learner in given]

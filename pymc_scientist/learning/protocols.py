@@ -145,8 +145,13 @@ class Likelihood(Protocol):
         return 1.0
 
     @property
+    def proposal_power(self) -> float:
+        """The power of it that the next round draws from. A half doubles the variance."""
+        return 0.5
+
+    @property
     def terms(self) -> int:
-        """How many elements share its weights. Many are slow, and learn from far-off runs."""
+        """How many network evaluations it multiplies. Samplers use a costly one sparingly."""
         return 1
 
     @property
@@ -176,6 +181,10 @@ class Learner(Protocol):
 
     def is_fallback(self, spec: Spec) -> bool:
         """Whether it loses information, and so is used only if it clearly beats the others."""
+        return False
+
+    def is_quick(self, spec: Spec) -> bool:
+        """Whether it costs so little that it is tried in every round, even after it has lost."""
         return False
 
     def fit(

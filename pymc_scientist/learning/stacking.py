@@ -18,7 +18,12 @@ Tables = list[np.ndarray]  # each (candidates, n, n), for one block of runs
 
 def information(tables: Tables) -> np.ndarray:
     """Each candidate's mean score in nats, over guessing: shape (candidates,)."""
-    return _scores(list(map(_normalised, tables))).mean(1)
+    return run_scores(tables).mean(1)
+
+
+def run_scores(tables: Tables) -> np.ndarray:
+    """Each candidate's score on each run: shape (candidates, runs)."""
+    return _scores(list(map(_normalised, tables)))
 
 
 def stacking_weights(tables: Tables, is_fallback: np.ndarray) -> np.ndarray:
@@ -45,7 +50,7 @@ def calibrating_power(tables: list[np.ndarray]) -> float:
     """The power, at most one, at which a likelihood's tables (n, n) are clearly best calibrated."""
 
     def scores(power: float) -> np.ndarray:
-        return _scores([_normalised(power * table[None]) for table in tables])[0]
+        return run_scores([power * table[None] for table in tables])[0]
 
     if not tables:
         return 1.0

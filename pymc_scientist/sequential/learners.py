@@ -1,6 +1,7 @@
 """The likelihood learners that "auto" and "nle" share."""
 
 from pymc_scientist.densities.elementwise import Training
+from pymc_scientist.learning.curve import CurveLearner
 from pymc_scientist.learning.elementwise import ElementwiseLearner
 from pymc_scientist.learning.protocols import Learner
 from pymc_scientist.learning.vector import (
@@ -24,6 +25,7 @@ def likelihood_learners(problem: Problem, network: Recipe, iid: bool | None) -> 
     learners: list[Learner] = [whole]
     if network.estimator == "auto":
         learners.append(ElementwiseLearner(Training(steps=network.steps, device=network.device)))
+        learners += [CurveLearner()] if trials == 1 else []
     if trials == 1 and iid is None:
         learners.append(TrialLearner(network))
     return [*learners, SummaryLearner(network), ScreeningLearner(network)]

@@ -92,6 +92,7 @@ def run_rounds(
     """Spend the rest of the budget. Without held-out runs, the first learner that fits leads."""
     history, replays = list(start.history), list(start.replays)
     fallbacks = {learner.name for learner in learners if learner.is_fallback(spec)}
+    quick = {learner.name for learner in learners if learner.is_quick(spec)}
     validation = Validation([learner.name for learner in learners], fallbacks)
     data, terms = training_set(problem, spec, Runs.join(history), None, rng)
     rough: dict[str, Any] = {}
@@ -109,7 +110,7 @@ def run_rounds(
         is_last = len(replays) <= 1 and count == problem.simulations_left
         # Those that have clearly lost sit out the rounds in between.
         is_open = is_first or is_last or 0 < validation.runs < TELLING_RUNS
-        staying = {learners[0].name, *validation.weights}
+        staying = {learners[0].name, *validation.weights, *quick}
         fits = fit([each for each in learners if is_open or each.name in staying], final=False)
         rough |= fits
         leaders = [fits[name] for name in validation.weights if name in fits and not is_first]

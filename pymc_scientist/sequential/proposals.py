@@ -56,8 +56,7 @@ class Scheduled:
 class TemperedPosterior(Scheduled):
     """An equal share from each leader's flattened posterior, so runs go to all their answers."""
 
-    power: float = 0.5  # doubles the variance, which covers the posterior's tails
-    least_power: float = 1 / 6  # shared weights learn most from runs this far out
+    ripe_share: float = 0.6  # of the budget, after which fits are about as sharp as they will be
 
     def __call__(
         self,
@@ -68,11 +67,15 @@ class TemperedPosterior(Scheduled):
         count: int,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, Truncation | None]:
-        share, parts = -(-max(count, _FEWEST_POINTS) // len(fits)), []
-        for fit in fits:
-            # Flattened to under two elements a parameter, data would pass for mere noise.
-            power = np.clip(2 * data.spec.size / fit.terms, self.least_power, self.power)
-            parts.append(draw_roughly(problem, fit, terms, power, share, rng))
+        share = -(-max(count, _FEWEST_POINTS) // len(fits))
+        # Early fits are too wide already, so any extra flattening comes in by degrees.
+        spent = 1 - problem.simulations_left / data.spec.simulations
+        ripeness = min(1.0, spent / self.ripe_share) ** 2
+        powers = [0.5 * (2 * fit.proposal_power) ** ripeness for fit in fits]
+        parts = [
+            draw_roughly(problem, fit, terms, power, share, rng)
+            for fit, power in zip(fits, powers, strict=True)
+        ]
         points = rng.permutation(np.vstack(parts))
         return problem.from_unconstrained(points)[:count], Truncation.around(points, rng)
 

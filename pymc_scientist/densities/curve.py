@@ -1,0 +1,217 @@
+"""A smooth curve under independent Gaussian noise, by Bayesian kernel regression in closed form.
+
+    z[t] ~ Normal(mean_t(theta), (size_t sigma(theta))^2)
+
+The curve is rotated onto its principal axes, which leaves the noise as it is. Each axis gets its
+own length scale and amplitude by marginal likelihood, so that axes of pure noise stay flat. The
+regression's own variance is added to the noise, which widens the likelihood where runs are few.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from pymc_scientist.base.archive import stored
+from pymc_scientist.densities.backends import NUMPY
+from pymc_scientist.densities.measurement import Measurement
+from pymc_scientist.numerics.ridge import Ridge
+
+_LENGTHS = (
+    0.08,
+    0.17,
+    0.35,
+    0.7,
+    1.4,
+    2.8,
+    6.0,
+)  # in units of the runs' typical distance from their centre
+_AMPLITUDES = np.r_[0, 10.0 ** np.arange(-3, 7, 0.25)]  # variances, in units of the noise's
+_CLEAR_GAIN = 4.0  # twice the log evidence by which an axis must be shown to move
+_PASSES = 4
+_MOST_CENTRES = 400
+_REPLICATES = 4
+
+
+@stored("kernel_regression")
+@dataclass(frozen=True)
+class KernelRegression:
+    """The posterior of some axes' means under one Gaussian kernel, carried by its centres."""
+
+    axes: np.ndarray  # (r,), which of the curve's axes
+    centres: np.ndarray  # (m, p)
+    length: float
+    basis: np.ndarray  # (m, f), to features whose weights are independent, a priori and after
+    weights: np.ndarray  # (f, r)
+    variances: np.ndarray  # (f, r), of those weights
+    amplitudes: np.ndarray  # (r,)
+
+    def features(self, points: np.ndarray) -> np.ndarray:
+        return _kernel(points, self.centres, self.length) @ self.basis
+
+    def variance(self, features: np.ndarray) -> np.ndarray:
+        """Far from the centres, the prior variance that they cannot carry remains."""
+        uncarried = (1 - np.square(features).sum(1, keepdims=True)).clip(0)
+        return features**2 @ self.variances + uncarried * self.amplitudes
+
+    def gradient_products(self, points: np.ndarray) -> np.ndarray:
+        """The mean outer product (p, p) of the gradients of the means at points (n, p)."""
+        kernel, weights = _kernel(points, self.centres, self.length), self.basis @ self.weights
+        slopes = [
+            (kernel * (c - x[:, None])) @ weights
+            for c, x in zip(self.centres.T, points.T, strict=True)
+        ]
+        flat = np.reshape(slopes, (points.shape[1], -1)) / self.length**2
+        return flat @ flat.T / len(points)
+
+
+def _kernel(points: np.ndarray, centres: np.ndarray, length: float) -> np.ndarray:
+    return np.exp(-0.5 * cdist(points, centres, "sqeuclidean") / length**2)
+
+
+@stored("curve_density")
+@dataclass(frozen=True)
+class CurveDensity:
+    """The density of one column of an output, given scaled parameters."""
+
+    index: np.ndarray  # (t,), into the output's values
+    measurement: Measurement
+    centre: np.ndarray  # (t,)
+    sizes: np.ndarray  # (t,), of the noise at each place
+    rotation: np.ndarray  # (t, t)
+    metric: np.ndarray  # (p, p), which stretches the directions that move the curve
+    regressions: list[KernelRegression]
+    noise_slopes: np.ndarray  # (1 + noise features,), of the log variance
+
+    @classmethod
+    def fit(
+        cls,
+        index: np.ndarray,
+        measurement: Measurement,
+        theta: np.ndarray,
+        noise_features: np.ndarray,
+        x: np.ndarray,
+        rng: np.random.Generator,
+    ) -> "CurveDensity":
+        """Fit outputs x (n, k) at whitened theta (n, p). The noise reads features (n, f)."""
+        z, size = measurement.standard(NUMPY, x[:, index]), theta.shape[1]
+        centres = rng.permutation(len(z))[: min(_MOST_CENTRES, 40 * size + 40)]
+        squares = (z - Ridge.fit(theta, z).held_out) ** 2
+        metric, sizes = (
+            np.eye(size) / np.sqrt(size),
+            np.full(len(index), squares.mean() ** 0.5 + 1e-12),
+        )
+        slopes = np.zeros(1 + noise_features.shape[1])
+        for step in range(_PASSES):
+            sizes, slopes = _noise(squares, noise_features, sizes, slopes)
+            variances = _variances(noise_features, slopes)
+            # A run that is far off the curve, as where it changes abruptly, must not bend it.
+            weights = 1 / np.maximum(variances, np.mean(squares / sizes**2, axis=1) / 3)
+            centre = np.average(z, axis=0, weights=weights)
+            white = (z - centre) / sizes
+            rotation = np.linalg.eigh(white.T @ (weights[:, None] * white))[1]
+            points = theta @ metric
+            regressions, residuals = _regress(points, centres, white @ rotation, weights)
+            squares = (residuals @ rotation.T * sizes) ** 2
+            if step < _PASSES - 1:
+                metric = _stretched(metric, regressions, points[centres])
+        # The sizes are now part of the fit, so only the common factor is learned again.
+        _, slopes = _noise(squares, noise_features, sizes, slopes, keep_sizes=True)
+        return cls(index, measurement, centre, sizes, rotation, metric, regressions, slopes)
+
+    def log_prob(
+        self, theta: np.ndarray, noise_features: np.ndarray, x: np.ndarray, resample: bool
+    ) -> np.ndarray:
+        """The log density of outputs x (m, k) at each theta (n, p): (1 or replicates, n, m)."""
+        values = x[:, self.index]
+        z = (self.measurement.standard(NUMPY, values) - self.centre) / self.sizes @ self.rotation
+        constant = self.measurement.log_slope(NUMPY, values).sum(1) - np.log(self.sizes).sum()
+        # Replicates stand for fits to overlapping runs, which scatter less than the error does.
+        shocks = np.random.default_rng(0)
+        means = np.zeros((_REPLICATES if resample else 1, len(theta), len(self.index)))
+        variances = np.tile(_variances(noise_features, self.noise_slopes)[:, None], len(self.index))
+        for fit in self.regressions:
+            features, weights = fit.features(theta @ self.metric), fit.weights[None]
+            if resample:
+                noise = shocks.standard_normal((_REPLICATES, *fit.weights.shape))
+                weights = weights + (noise - noise.mean(0)) * np.sqrt(fit.variances * 4 / 9)
+            means[..., fit.axes] = features @ weights
+            variances[:, fit.axes] += fit.variance(features)
+        squares = (1 / variances) @ (z**2).T - 2 * (means / variances) @ z.T
+        rest = (means**2 / variances + np.log(2 * np.pi * variances)).sum(2, keepdims=True)
+        return constant - 0.5 * (squares + rest)
+
+
+def _variances(features: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    return np.exp((slopes[0] + features @ slopes[1:]).clip(-25, 25))
+
+
+def _noise(
+    squares: np.ndarray,
+    features: np.ndarray,
+    sizes: np.ndarray,
+    slopes: np.ndarray,
+    keep_sizes: bool = False,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The size at each place, and a regression of the runs' log variance, from squares (n, t)."""
+    if not keep_sizes:
+        levels = np.mean(squares / _variances(features, slopes)[:, None], axis=0)
+        logs = np.log(levels + 1e-24)
+        # Differences between places are shrunk by the share that chance would explain.
+        share = max(0.0, 1 - 4 / len(squares) / (logs.var() + 1e-300))
+        sizes = np.exp((logs.mean() + share * (logs - logs.mean())) / 2)
+    each = np.mean(squares / sizes**2, axis=1) + 1e-12
+    working = np.log(each)
+    for _ in range(3):  # Fisher scoring of a gamma regression, with outlying runs held in
+        fit = Ridge.fit(features, working[:, None])
+        logs = fit(features)[:, 0]
+        working = logs + np.minimum(each / np.exp(logs), 4) - 1
+    return sizes, np.r_[fit.intercept, fit.coefficients[:, 0]]
+
+
+def _regress(
+    points: np.ndarray, centres: np.ndarray, y: np.ndarray, weights: np.ndarray
+) -> tuple[list[KernelRegression], np.ndarray]:
+    """Regress each column of y (n, t); also returns residuals whose spread is the noise's."""
+    gaps = cdist(points[centres], points[centres]) + np.diag(np.full(len(centres), np.inf))
+    # A kernel too short to link neighbouring centres would only take up the noise.
+    shortest, options = min(1.5 * np.median(gaps.min(1)), _LENGTHS[-1]), []
+    for length in (length for length in _LENGTHS if length >= shortest):
+        values, vectors = np.linalg.eigh(_kernel(points[centres], points[centres], length))
+        kept = values > 1e-11 * values[-1]
+        basis = vectors[:, kept] / np.sqrt(values[kept])
+        features = _kernel(points, points[centres], length) @ basis
+        precisions, turn = np.linalg.eigh(features.T @ (weights[:, None] * features))
+        features, precisions = features @ turn, precisions.clip(0)
+        pulls = features.T @ (weights[:, None] * y)
+        variances = _AMPLITUDES[:, None] / (1 + _AMPLITUDES[:, None] * precisions)
+        uncarried = weights @ (1 - np.square(features).sum(1)).clip(0)
+        costs = np.log1p(_AMPLITUDES[:, None] * precisions).sum(1) + _AMPLITUDES * uncarried
+        evidence = variances @ pulls**2 - (costs + _CLEAR_GAIN * (_AMPLITUDES > 0))[:, None]
+        options.append((length, basis @ turn, features, pulls, variances, evidence))
+    choice = np.argmax([option[-1].max(0) for option in options], axis=0)
+    regressions, residuals = [], y.copy()
+    for k, (length, basis, features, pulls, variances, evidence) in enumerate(options):
+        best = evidence.argmax(0)
+        axes = np.flatnonzero((choice == k) & (best > 0))
+        if axes.size:
+            own, amplitudes = variances[best[axes]].T, _AMPLITUDES[best[axes]]
+            means = own * pulls[:, axes]
+            regressions.append(
+                KernelRegression(axes, points[centres], length, basis, means, own, amplitudes)
+            )
+            leverage = (weights[:, None] * (features**2 @ own)).clip(max=0.95)
+            residuals[:, axes] = (y[:, axes] - features @ means) / np.sqrt(1 - leverage)
+    return regressions, residuals
+
+
+def _stretched(
+    metric: np.ndarray, regressions: list[KernelRegression], points: np.ndarray
+) -> np.ndarray:
+    """The metric, with each direction weighed by how much the curve changes along it."""
+    if not regressions:
+        return metric
+    products = metric @ sum(fit.gradient_products(points) for fit in regressions) @ metric.T
+    values, vectors = np.linalg.eigh(products)
+    scales = values.clip(1e-12 * values[-1]) ** 0.35
+    return vectors * scales / np.linalg.norm(scales)
