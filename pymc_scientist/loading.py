@@ -29,6 +29,7 @@ def load(
     model : pm.Model, optional
         For an estimator, the model that it was trained for; by default the one in context.
         Any other is refused, and so is an edited simulator. One run is replayed to compare.
+        Without a model that observes data, the estimator serves only ``to_model`` and ``dist``.
     summary : callable, optional
         The summary that it was trained with, if it is to answer for new data.
     **modules
@@ -41,8 +42,12 @@ def load(
     check_keywords("load", modules, extra=("estimator", "embedding"))
     content = read_with_plugins(path)
     if isinstance(content, Estimator):
-        content.restore(pm.modelcontext(model), summary)
-        content.restore_network(**modules)
+        context = pm.Model.get_context(error_if_none=False)
+        if model is None and context is not None and context.observed_RVs:
+            model = context
+        if model is not None:
+            content.restore(model, summary)
+            content.restore_network(**modules)
     elif type(content).__name__ == "StudyState":
         raise ValueError(f"{path} holds a study. Resume it with `pms.Study.load`.")
     return content

@@ -13,7 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from pymc_scientist.densities.trial import TrialTraining
 from pymc_scientist.estimators.likelihood import LikelihoodEstimator
+from pymc_scientist.export.fitting import has_whole_output, portable_likelihood
+from pymc_scientist.learning.trial import SingleTrialLearner
 from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
@@ -30,6 +33,7 @@ def nle(
     problem: Problem,
     *,
     rng: np.random.Generator,
+    draws: int | None = None,
     simulations: int = 10_000,
     rounds: int | None = None,
     iid: bool | None = None,
@@ -45,7 +49,7 @@ def nle(
     simulations : int
     rounds : int, optional
         By default 6; under 300 simulations, as many as they allow up to 10. With 1 the estimator
-        serves any data set.
+        serves any data set, and its ``to_model`` makes it a PyMC distribution.
     iid : bool, optional
         Whether the rows of the data are independent and identically distributed given the
         parameters, with no covariates. Then each row is a training pair, and their likelihoods
@@ -66,6 +70,10 @@ def nle(
     focus = rounds != 1
     spec, totals = spec_of(problem, simulations), round_totals(problem, simulations, rounds)
     learners = likelihood_learners(problem, network, iid)
+    exports = not focus and estimator == "auto" and has_whole_output(spec)
+    single = SingleTrialLearner(TrialTraining(steps=steps, device=device))
+    if exports and problem.identical_rows(iid) == 1:
+        learners.insert(0, single)
     learners = [learner for learner in learners if learner.applies(spec)] or learners[:1]
     proposal = (TemperedPosterior if focus else Amortised)(totals, "nle")
     start = first_runs(problem, totals, focus=focus)
@@ -74,6 +82,16 @@ def nle(
     outcome = run_rounds(problem, spec, learners, proposal, start, rng, most_leaders=1)
     ((choice, likelihood),) = outcome.fits.items()
     notes = {"trials": 1, **likelihood.notes, "choice": choice}
+    is_kept = draws is None  # only `sample` gives draws, and it throws the estimator away
+    portable = portable_likelihood(outcome, choice, single, rng) if exports and is_kept else None
+    if portable is not None:
+        notes["trusted_trials"] = portable.trusted_trials
     return LikelihoodEstimator.after(
-        outcome, likelihood, rng, sampler=sampler, amortised=not focus, notes=notes
+        outcome,
+        likelihood,
+        rng,
+        sampler=sampler,
+        amortised=not focus,
+        notes=notes,
+        portable=portable,
     )

@@ -4,18 +4,23 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import xarray as xr
 
 from pymc_scientist.base.archive import write_archive
+from pymc_scientist.base.layout import as_floats
 from pymc_scientist.base.validation import Seed, require_memory, resolve_seed, whole_number
+from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.provenance import Provenance
+from pymc_scientist.export.distribution import LearnedDistribution
 from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.problem import Problem
+from pymc_scientist.problem.rebuilding import rebuild
 from pymc_scientist.results.datatree import (
     Draws,
     Spending,
@@ -62,12 +67,13 @@ class Estimator:
     @property
     def record(self) -> xr.Dataset:
         """The record of its training, as in a result's group for the method."""
-        return record_dataset(self.problem, self.notes)
+        return record_dataset(self._bound(), self.notes)
 
     def sample(
         self,
         observed: Mapping[str, Any] | None = None,
         *,
+        model: pm.Model | None = None,
         draws: int = 1000,
         chains: int = 4,
         random_seed: Seed = None,
@@ -81,6 +87,10 @@ class Estimator:
         observed : mapping, optional
             Data by variable name; by default the model's own. With a leading axis of many data
             sets, each variable of the result gains a dimension ``dataset`` after ``draw``.
+            An estimator of independent trials takes one data set of any number of them.
+        model : pm.Model, optional
+            The same simulator and parameters under another prior. It is refused if its posterior
+            leaves the region that the training runs covered.
         draws, chains, random_seed, progressbar
             As for `pymc_scientist.sample`.
         **options
@@ -90,8 +100,14 @@ class Estimator:
         started, seed = time.perf_counter(), resolve_seed(random_seed)
         draws, chains = whole_number("draws", draws), whole_number("chains", chains)
         rng, method = np.random.default_rng(seed), self.provenance.method
-        structure = self.problem.structure
-        if observed is not None and structure.is_batch(observed):
+        structure = self._bound().structure
+        spending = self.provenance.spending
+        if model is not None or self._has_other_length(observed):
+            problem, result = self._answer_other(model, observed, draws, chains, rng, options)
+            tree, summaries = to_datatree(problem, result, method, draws, chains, rng), None
+            if problem.observed.shape != self.provenance.summaries.shape:
+                spending = replace(spending, typicality=None)  # it knows data of one length
+        elif observed is not None and structure.is_batch(observed):
             problem, data = self._current(progressbar), structure.data_matrix(observed)
             theta = self.draw_many(data, draws * chains, rng, **options)
             summaries = problem.summary(data)
@@ -102,7 +118,37 @@ class Estimator:
             tree = to_datatree(problem, result, method, draws, chains, rng)
         seconds = time.perf_counter() - started
         tree["posterior"].attrs["training_time"] = self.provenance.seconds
-        return annotate(tree, problem, method, seed, seconds, self.provenance.spending, summaries)
+        return annotate(tree, problem, method, seed, seconds, spending, summaries)
+
+    def _has_other_length(self, observed: Any) -> bool:
+        """Whether data are one data set with another number of rows than in training."""
+        (slot, *others), given = self.problem.structure.data_layout.slots, self._only(observed)
+        shape = np.shape(given) if given is not None and not others else slot.shape
+        return len(shape) == len(slot.shape) and shape[:1] != slot.shape[:1]
+
+    def _only(self, observed: Any) -> Any:
+        """The values of the first observed variable, from data that may be given by name."""
+        if isinstance(observed, Mapping):
+            return observed.get(self.problem.structure.data_layout.names[0])
+        return observed
+
+    def _answer_other(
+        self,
+        model: pm.Model | None,
+        observed: Any,
+        draws: int,
+        chains: int,
+        rng: np.random.Generator,
+        options: dict[str, Any],
+    ) -> tuple[Problem, Draws]:
+        """The problem under another prior or with another number of trials, and its answer."""
+        from pymc_scientist.estimators.reuse import answer_other
+
+        if self._has_other_length(observed):
+            data = {self.problem.structure.data_layout.names[0]: as_floats(self._only(observed))}
+            model, observed = rebuild(model or self.problem.users_model, {}, data), None
+        assert model is not None
+        return answer_other(self, model, observed, draws, chains, rng, options)
 
     def answer(
         self, problem: Problem, draws: int, chains: int, rng: np.random.Generator, **options: Any
@@ -140,6 +186,48 @@ class Estimator:
         """
         return self.log_density(self.problem_for(observed), self.problem.layout.as_matrix(values))
 
+    def to_model(
+        self, name: str, parameters: Mapping[str, Any], *, observed: Any = None, dims: Any = None
+    ) -> pt.TensorVariable:
+        """Add the learned likelihood to the model in context, as a distribution.
+
+        It needs an estimator from ``train("nle", rounds=1)``. Its event is one run's whole output.
+
+        Parameters
+        ----------
+        name : str
+        parameters : mapping
+            A tensor or number for each free variable of the training model. Their leading axes
+            broadcast, so each trial may have its own values.
+        observed : array, optional
+            Of shape (..., *output). Several observed variables are joined along the last axis,
+            or given by name.
+        dims : str or sequence of str, optional
+        """
+        return self._distribution().to_model(name, parameters, observed, dims)
+
+    def dist(self, parameters: Mapping[str, Any], *, shape: Any = None) -> pt.TensorVariable:
+        """The distribution of `to_model` without a name, as for a component of ``pm.Mixture``."""
+        return self._distribution().dist(parameters, shape)
+
+    @property
+    def trusted_trials(self) -> int:
+        """How many trials `to_model` can be trusted for.
+
+        With that many, the finite simulations typically move the posterior mean of a parameter
+        that all trials share by half a standard deviation. The error grows as the root of their
+        number.
+        """
+        return self._distribution().portable.trusted_trials
+
+    def _distribution(self) -> LearnedDistribution:
+        raise UnsupportedModel(
+            f"This {self.provenance.method!r} estimator holds no density that PyMC can use. Train "
+            "one with `pms.train('nle', rounds=1)` and the default `estimator`, on a model of one "
+            "trial or site with no `summary` and no missing value. That always gives one for up "
+            "to 15 values a trial, and for more if a product over them fits the held-out runs."
+        )
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to one file, which `pymc_scientist.load` reads. The file holds no code."""
         write_archive(path, self)
@@ -162,9 +250,17 @@ class Estimator:
     def restore_network(self, **modules: Any) -> None:
         """Rebuild a loaded estimator's network, if it has one, from the user's ``modules``."""
 
+    def _bound(self) -> Problem:
+        if self.problem is None:
+            raise ValueError(
+                "This estimator was loaded without its model, and so serves only `to_model` and "
+                "`dist`. Load it with `pms.load(path, model=...)`."
+            )
+        return self.problem
+
     def _current(self, progressbar: bool) -> Problem:
         """The problem with the model's present data; refuses if other settings have changed."""
-        problem = copy(self.problem)
+        problem = copy(self._bound())
         problem.progressbar = progressbar
         compiled = compile_model(problem.users_model, problem.var_names, simulate_latents=True)
         if compiled is not problem.compiled:

@@ -5,11 +5,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from pymc_scientist.base.archive import stored
+from pymc_scientist.base.layout import Layout
 from pymc_scientist.base.validation import check_keywords
+from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.estimators.pooling import Pooled, pool
+from pymc_scientist.estimators.trials import pointwise
+from pymc_scientist.export.distribution import LearnedDistribution
+from pymc_scientist.export.portable import PortableLikelihood
 from pymc_scientist.learning.elementwise import ElementwiseLearner
 from pymc_scientist.learning.imputation import Imputer
 from pymc_scientist.learning.protocols import Likelihood
@@ -48,7 +54,7 @@ class SurrogateEstimator(Estimator):
         -------
         ndarray, shape (n,)
         """
-        theta = self.problem.layout.as_matrix(values)
+        theta = self._bound().layout.as_matrix(values)
         return self.learned(self.problem_for(observed), theta) + self.terms.log_success(theta)
 
     def log_factor(self, problem: Problem) -> LogLikelihood:
@@ -104,6 +110,7 @@ class LikelihoodEstimator(SurrogateEstimator):
     runs: int  # that it learned from
     evidence_from: Likelihood | None = None  # a normalised one, if ``likelihood`` has none
     imputer: Imputer | None = None
+    portable: PortableLikelihood | None = None
 
     @classmethod
     def after(
@@ -121,6 +128,32 @@ class LikelihoodEstimator(SurrogateEstimator):
 
     def learned(self, problem: Problem, theta: np.ndarray) -> np.ndarray:
         return self.likelihood.log_prob(parameters_of(problem, theta), problem.observed[None])[:, 0]
+
+    def compute_log_likelihood(self, result: xr.DataTree) -> xr.DataTree:
+        """Add the learned log likelihood of each trial to one of its results, for ``az.loo``.
+
+        It needs a likelihood that is a normalised product over independent rows of the data. The
+        group ``log_likelihood`` gets the attribute ``learned``. Returns the result.
+        """
+        problem, posterior = self._bound(), result["posterior"].to_dataset()
+        data, (slot, *others) = result["observed_data"], problem.structure.data_layout.slots
+        values = data[slot.name]
+        if others or not problem.is_raw or values.ndim != len(slot.shape) or not slot.shape:
+            raise UnsupportedModel("Pointwise values need one observed array of trials, as it is.")
+        parameters = parameters_of(problem, problem.layout.as_matrix(posterior))
+        logs = pointwise(self.likelihood, parameters, values.to_numpy(), slot.shape[0])
+        rows, shape = values.dims[0], (posterior.sizes["chain"], posterior.sizes["draw"], -1)
+        coords = {"chain": posterior["chain"], "draw": posterior["draw"], rows: values[rows]}
+        result["log_likelihood"] = xr.Dataset(
+            {slot.name: (list(coords), logs.reshape(shape))}, coords, {"learned": 1}
+        )
+        return result
+
+    def _distribution(self) -> LearnedDistribution:
+        if self.portable is None:
+            return super()._distribution()
+        layouts = (self.provenance.model[part] for part in ("parameters", "outputs"))
+        return LearnedDistribution(self.portable, *map(Layout.from_description, layouts))
 
     def restore_network(self, **modules: Any) -> None:
         for likelihood in (self.likelihood, self.evidence_from):

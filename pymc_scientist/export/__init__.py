@@ -1,0 +1,1 @@
+"""Learned likelihoods as PyMC distributions, written in PyTensor."""
