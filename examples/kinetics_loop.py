@@ -1,12 +1,9 @@
-"""Rival laws of enzyme kinetics: how many experiments do chosen designs save over random ones?
-
-    python examples/kinetics_loop.py [SEEDS]
+"""Rival laws of enzyme kinetics, told apart at a bench where substrate is costly.
 
 The world follows substrate inhibition. One rival is saturation (Michaelis and Menten). The other,
 a simulator without a likelihood, is saturation by an enzyme that dies at random during the assay.
+The study runs two assays at a time, until one law is convincing or the money is spent.
 """
-
-import sys
 
 import numpy as np
 import pymc as pm
@@ -14,9 +11,11 @@ import pymc as pm
 import pymc_scientist as pms
 
 NOISE = 0.05
-MENU = [{"substrate": s} for s in np.geomspace(0.03, 30, 10)]
-START = (0.3, 3.0)
-BUDGET, CONVINCED = 30, 0.95
+SPACE = pms.Space(substrate=pms.Space.log(0.03, 30))
+
+
+def cost(design):
+    return 1 + design["substrate"] / 10
 
 
 def world(design, rng):
@@ -44,32 +43,6 @@ def law(name):
 
 
 METHODS = {"saturation": "tempered", "inhibition": "tempered", "dying enzyme": "smc_abc"}
-HYPOTHESES = {name: law(name) for name in METHODS}
-
-
-def experiments_needed(seed, target):
-    """The number of experiments after the first two, and the hypothesis that then leads."""
-    rng = np.random.default_rng(seed)
-    start = [({"substrate": s}, world({"substrate": s}, rng)) for s in START]
-    study = pms.Study(
-        HYPOTHESES, start, method=METHODS, simulations=4000, random_seed=seed, progressbar=False
-    )
-    beliefs = study.run(
-        world,
-        MENU,
-        budget=len(START) + BUDGET,
-        probability=CONVINCED,
-        target=target,
-        likelihood="gaussian",
-    )
-    return len(study.history) - len(START), beliefs["probability"].idxmax()
-
-
-seeds = range(int(sys.argv[1]) if len(sys.argv) > 1 else 20)
-for target in ("model", "random"):
-    needed, winners = zip(*(experiments_needed(seed, target) for seed in seeds), strict=True)
-    print(
-        f"{'chosen' if target == 'model' else 'random'} designs: {np.mean(needed):.1f} experiments "
-        f"on average {needed}; right in {winners.count('inhibition')} of {len(seeds)}",
-        flush=True,
-    )
+study = pms.Study({name: law(name) for name in METHODS}, method=METHODS, random_seed=1)
+study.run(world, SPACE, n=2, cost=cost, total_cost=40, probability=0.95, target="model")
+print(study.report())

@@ -11,6 +11,7 @@ import pytest
 import xarray as xr
 
 import pymc_scientist as pms
+from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.rebuilding import rebuild
 
 QUIET = {"random_seed": 0, "progressbar": False}
@@ -144,6 +145,9 @@ def test_every_family_follows_the_length_of_a_design(family):
     else:
         expected = log_likelihood(build(5))
     np.testing.assert_allclose(rebuilt, expected)
+    setup = compile_model(model, None, simulate_latents=True).experiment.at({"x": x})
+    pairs = setup.log_likelihood(np.array([[1.9], [2.2]]), np.array([2 * x, 2 * x + 1, 2 * x]))
+    np.testing.assert_allclose(pairs[::2], [expected] * 2)
 
 
 def grouped():

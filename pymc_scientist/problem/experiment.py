@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import Constant, Variable, graph_replace, vectorize_graph
+from pytensor.graph import Apply, Constant, Variable, graph_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors, toposort, truncated_graph_inputs, walk
 from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.special import LogSumExp
 
 from pymc_scientist.base.layout import Layout, Slot
 from pymc_scientist.problem.batching import BatchedFunction
 from pymc_scientist.problem.densities import log_density_graph
+from pymc_scientist.problem.graphs import copy_graph
 from pymc_scientist.problem.linking import LazyFunction
 from pymc_scientist.problem.resizing import (
     following_the_data,
@@ -206,6 +208,7 @@ class Experiment:
     def likelihood(self) -> tuple[BatchedFunction, LazyFunction, LazyFunction]:
         """What depends on the parameters alone; then the rest, row by row and for all pairs."""
         total, values = log_density_graph([*self.parameters, *self.outcomes], self.outcomes)
+        (total,) = copy_graph([total], _write_out_log_sum)
         data = [values[rv] for rv in self.outcomes]
         parts = [
             v
@@ -261,13 +264,21 @@ class Setup:
         if paired:
             logs = by_row(*parts, *self.layout.unpack(outcomes).values())[0]
         else:
+            copies: Any = slice(None)
+            if len(outcomes) > 1 and all(slot.is_integer for slot in self.layout.slots):
+                outcomes, copies = np.unique(outcomes, axis=0, return_inverse=True)
             step = max(1, _VALUES_AT_ONCE // (len(theta) * self.layout.size))
             chunks = (outcomes[k : k + step, None] for k in range(0, len(outcomes), step))
             logs = np.vstack(
                 [by_pair(*parts, *self.layout.unpack(chunk).values())[0] for chunk in chunks]
             )
-            logs = np.broadcast_to(logs, (len(outcomes), len(theta)))
+            logs = np.broadcast_to(logs, (len(outcomes), len(theta)))[copies]
         return np.fmax(logs, -np.inf)  # an undefined density counts as zero
+
+
+def _write_out_log_sum(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
+    """PyTensor would run the density of a mixture one pair at a time."""
+    return node.op.build_inner_graph(*inputs) if isinstance(node.op, LogSumExp) else None
 
 
 def _values_read(variable: Variable) -> set[Variable]:

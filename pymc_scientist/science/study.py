@@ -31,7 +31,7 @@ from pymc_scientist.science.study_file import Proposal, StudyFile, StudyState
 from pymc_scientist.simulation.setup import WHERE
 
 World = Callable[[Design, np.random.Generator], Any]
-_EXPLORE = 1 / 3
+_EXPLORE = 0.5
 _MOST_RECORDS = 10_000  # of a run that only its cost ends
 
 
@@ -262,7 +262,7 @@ class Study:
             As for `suggest_designs`.
         explore : float, optional
             The share of experiments that test the hypotheses where they are least tried. By
-            default a third if the study has a proposer, and otherwise none.
+            default half if the study has a proposer, and otherwise none.
         **options
             ``var_names``, ``at``, ``particles``, ``likelihood``, ``simulations`` and
             ``probabilities``, as for `suggest_designs`.
