@@ -70,6 +70,16 @@ def test_a_mode_that_was_too_faint_to_keep_is_found_again():
     assert study.beliefs["log_evidence"].item() == pytest.approx(exact, abs=0.4)
 
 
+def test_a_precise_instrument_far_from_the_prediction():
+    """The second record moves the posterior by 35,000 of its standard deviations."""
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a") * pm.Data("x", [1.0]), 1e-5, observed=[0.0])
+    study = pms.Study({"m": model}, records([1, 1], [0.0, 0.5]), **QUIET)
+    exact = stats.norm.logpdf(0.5, 0, 2**0.5 * 1e-5) + stats.norm.logpdf(0.25)
+    assert study.beliefs["log_evidence"].item() == pytest.approx(exact, abs=0.5)
+    assert not study.beliefs["fits"].any()
+
+
 def test_rivals_that_ignore_the_design_or_forbid_the_data():
     with pm.Model() as constant:
         pm.Normal("y", pm.Normal("level", 0, 3), 0.2, observed=cases.Y)
@@ -103,6 +113,16 @@ def test_a_run_spends_its_total_cost_and_no_more():
     study = pms.Study(LINE, **QUIET)
     study.run(world, menu, cost=lambda design: prices[design["x"]], total_cost=11, n=2)
     assert sum(prices[x] for x in study.history.settings["x"]) == 11
+
+
+def test_a_function_without_evidence_gets_it_by_the_chain_rule():
+    def line(history):
+        return cases.polynomial(1, history.settings["x"], history.observed["y"]).model
+
+    options = {"method": "npe", "simulations": 2000, "estimator": "gaussian", **QUIET}
+    beliefs = pms.Study({"line": line}, records(cases.X[:3], cases.Y[:3]), **options).beliefs
+    exact = cases.polynomial_moments(1, cases.X[:3], cases.Y[:3])[2]
+    assert beliefs["log_evidence"].item() == pytest.approx(exact, abs=0.2)
 
 
 def test_a_black_box_is_not_simulated_again_after_a_restart_unless_it_changed(tmp_path):

@@ -53,7 +53,8 @@ def inputs(setup: Setup, theta: np.ndarray) -> np.ndarray:
 
 def form(setup: Setup) -> str:
     """Equal for the designs that one network can serve."""
-    return repr({name: value.shape for name, value in setup.design.items()} | dict(setup.shapes))
+    design = {name: value.shape for name, value in setup.design.items()}
+    return repr([setup.experiment.parameter_layout.describe(), design, dict(setup.shapes)])
 
 
 class _AcrossDesigns:

@@ -9,6 +9,7 @@ at its own design and the earlier ones, and the particles are tempered from the 
 the network as it is. The evidence and the surprise come from the runs at the record's own design.
 """
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -22,14 +23,16 @@ from pymc_scientist.problem.structure import can_draw
 from pymc_scientist.science import learned
 from pymc_scientist.science.history import History, Record, own_part
 from pymc_scientist.science.learned import Trainer
-from pymc_scientist.science.scoring import IMPOSSIBLE, predictive_score, surprise
+from pymc_scientist.science.scoring import predictive_score, surprise
 from pymc_scientist.simulation.setup import EngineOptions
 
 LogLikelihood = Callable[[np.ndarray], np.ndarray]  # (n, parameters) to (n,)
 Streams = Callable[..., np.random.Generator]  # a generator for some labels
 
 PARTICLES = 2000
-_SWEEPS = 8  # a rung, while following the records
+RULED_OUT = -1e300  # a log evidence below any other, that still gives probabilities
+_SWEEPS = 8  # a rung at most, for a few parameters
+_MOST_RUNGS = 20  # from one posterior to the next
 _STUCK = 0.9  # a correlation with the start, at which the particles have hardly moved
 _SHOCK = 3.5  # standard deviations from a prediction
 _SECOND_LOOKS = (16, 64, 256, 1024, 4096)  # numbers of records
@@ -77,9 +80,18 @@ class Particles:
         before: LogLikelihood,
         after: LogLikelihood,
         rng: np.random.Generator,
-        sweeps: int = _SWEEPS,
+        sweeps: int | None = None,
     ) -> Tempered | None:
-        """From one likelihood's posterior to another's; None if that rules out every point."""
+        """From one likelihood's posterior to another's; None if that is out of reach.
+
+        From the prior, the rungs grow with the log of the precision. From a posterior, they grow
+        with the distance in its standard deviations, so the attempt is cut short.
+        """
+        rungs = itertools.count(1)
+
+        def advance(step: float) -> None:
+            if next(rungs) > _MOST_RUNGS and before is not _no_data:
+                raise _OutOfReach
 
         def target(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             theta, log_prior = self.problem.prior_at(points)
@@ -92,7 +104,15 @@ class Particles:
 
         if not np.isfinite(after(self.problem.from_unconstrained(start))).any():
             return None
-        return temper(target, start[None], rng, max_sweeps=sweeps)
+        sweeps = sweeps or max(_SWEEPS, 3 * start.shape[1] - 6)
+        try:
+            return temper(target, start[None], rng, max_sweeps=sweeps, advance=advance)
+        except _OutOfReach:
+            return None
+
+
+class _OutOfReach(Exception):
+    """Ends a tempering that has taken too many rungs."""
 
 
 def _no_data(theta: np.ndarray) -> np.ndarray:
@@ -135,7 +155,7 @@ class ExactParticles(Particles):
 
     def _add(self, history: History, rng: np.random.Generator) -> float:
         count, score = len(history), np.nan
-        if self.log_evidence == IMPOSSIBLE:
+        if self.log_evidence == RULED_OUT:
             return score
         theta = self.draws(rng)
         # The rows of a time series are not independent. A few records are enough to tell.
@@ -148,31 +168,34 @@ class ExactParticles(Particles):
             setup, outcome = self._at(history[-1])
             score = surprise(outcome[0], setup.draw(theta, rng), rng)
         log_weights = self._log_weights + self._of_last(history, self._theta, self._are_independent)
-        is_lost = not np.isfinite(log_weights).any()
-        is_mixed = not is_lost and self._reweight(history, log_weights, rng)
+        correlation = self._reweight(history, log_weights, rng)
+        is_lost, is_stuck = correlation is None, correlation is not None and correlation > _STUCK
         # A first shock may mean that the truth lies in a mode that was once too faint to keep.
         was_shocked = any(abs(earlier) > _SHOCK for earlier in self.surprises)
-        is_suspect = count > 2 and not was_shocked and (abs(score) > _SHOCK or not is_mixed)
+        is_suspect = count > 2 and not was_shocked and (abs(score) > _SHOCK or is_stuck)
         if is_lost or is_suspect or count in _SECOND_LOOKS:
             self._start_again(history, rng, must=is_lost)
         return score
 
     def _reweight(
         self, history: History, log_weights: np.ndarray, rng: np.random.Generator
-    ) -> bool:
-        """Returns whether the particles can be trusted afterwards."""
+    ) -> float | None:
+        """Returns the correlation that any moves left, or None if the posterior is out of reach."""
+        if not np.isfinite(log_weights).any():
+            return None
         records, log_evidence, variance = self._moved
         size, count = effective_size(normalise(log_weights)), len(log_weights)
         if size >= count / 2:
             self._log_weights = log_weights
             self.log_evidence = log_evidence + float(logsumexp(log_weights, b=1 / count))
             self.variance = variance + max(0.0, 1 / size - 1 / count)
-            return True
+            return 0.0
         before, after = self._likelihood(history[:records]), self._likelihood(history)
         run = self._temper(self._points, before, after, rng)
-        if run is not None:
-            self._accept(run, len(history), log_evidence, variance)
-        return run is not None and run.correlation[-1] < _STUCK
+        if run is None:
+            return None
+        self._accept(run, len(history), log_evidence, variance)
+        return run.correlation[-1]
 
     def _accept(self, run: Tempered, records: int, log_evidence: float, variance: float) -> None:
         self._settle(run.points[0])
@@ -185,7 +208,7 @@ class ExactParticles(Particles):
         start = self.problem.prior_points(len(self._points), rng)
         run = self._temper(start, _no_data, self._likelihood(history), rng)
         if run is None:
-            self.log_evidence = IMPOSSIBLE if must else self.log_evidence
+            self.log_evidence = RULED_OUT if must else self.log_evidence
             return
         doubt = 2 * np.sqrt(self.variance + run.log_evidence_se**2)
         if must or run.log_evidence > self.log_evidence + doubt:
@@ -229,7 +252,12 @@ class LearnedParticles(Particles):
         log_density, variance, score = predictive_score(outcomes[-1][0], at_design, rng)
         self._trainer.learn(count)
         after = self._likelihood(count, designs, np.vstack(outcomes))
-        if run := self._temper(self._points, self._before, after, rng, _SWEEPS // 2):
+        run = self._temper(self._points, self._before, after, rng, _SWEEPS // 2)
+        if run is None:
+            run = self._temper(
+                self.problem.prior_points(len(self._points), rng), _no_data, after, rng
+            )
+        if run is not None:
             self._settle(run.points[0])
             self._before = after
         self.log_evidence, self.variance = self.log_evidence + log_density, self.variance + variance

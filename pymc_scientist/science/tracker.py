@@ -32,8 +32,14 @@ from pymc_scientist.science import doubt
 from pymc_scientist.science import hypotheses as pool
 from pymc_scientist.science.history import History, Hypothesis, model_of, own_part, stream
 from pymc_scientist.science.learned import Trainer, runs_a_round
-from pymc_scientist.science.particles import PARTICLES, ExactParticles, LearnedParticles, Particles
-from pymc_scientist.science.scoring import IMPOSSIBLE, predictive_score
+from pymc_scientist.science.particles import (
+    PARTICLES,
+    RULED_OUT,
+    ExactParticles,
+    LearnedParticles,
+    Particles,
+)
+from pymc_scientist.science.scoring import predictive_score
 from pymc_scientist.science.study_file import StudyState
 from pymc_scientist.simulation.identity import Fingerprint
 from pymc_scientist.simulation.setup import EngineOptions
@@ -71,6 +77,15 @@ class Tracker:
     def update(self, history: History) -> None:
         if len(history) == len(self.history):
             return
+        try:
+            self._follow(history)
+        except BaseException:  # half an update must not be built on, so the next one starts anew
+            self.history, self.particles = History(), None
+            raise
+        self.history = history
+        self._cache = {key: v for key, v in self._cache.items() if key[1] >= len(history) - 1}
+
+    def _follow(self, history: History) -> None:
         if not self.history:
             self._forget_if_edited(history)
             self.particles = self._new_particles(history)
@@ -81,8 +96,6 @@ class Tracker:
         if self.particles is not None:
             self.particles.follow(history)
             self._note_simulator()
-        self.history = history
-        self._cache = {key: v for key, v in self._cache.items() if key[1] >= len(history) - 1}
 
     def _forget_if_edited(self, history: History) -> None:
         """Saved runs and scores must be those of this very simulator and prior."""
@@ -127,12 +140,11 @@ class Tracker:
         ):
             return None
         if needs == "likelihood":
-            count = options.get("particles") if self.method.name == "tempered" else None
-            count = (
-                PARTICLES
-                if count is None
-                else whole_number("particles", count, 10) * options.get("chains", 4)
-            )
+            count = PARTICLES
+            if self.method.name == "tempered" and options.get("particles") is not None:
+                count = whole_number("particles", options["particles"], 10) * options.get(
+                    "chains", 4
+                )
             return ExactParticles(problem, experiment, count, self._streams)
         if sum(values.size for values in history[0].observation.values()) > _MOST_OUTPUTS:
             return None
@@ -194,7 +206,7 @@ class Tracker:
     @property
     def is_impossible(self) -> bool:
         return (
-            isinstance(self.particles, ExactParticles) and self.particles.log_evidence == IMPOSSIBLE
+            isinstance(self.particles, ExactParticles) and self.particles.log_evidence == RULED_OUT
         )
 
     def running_evidence(self) -> Evidence:
