@@ -120,7 +120,8 @@ def test_a_function_without_evidence_gets_it_by_the_chain_rule():
         return cases.polynomial(1, history.settings["x"], history.observed["y"]).model
 
     options = {"method": "npe", "simulations": 2000, "estimator": "gaussian", **QUIET}
-    beliefs = pms.Study({"line": line}, records(cases.X[:3], cases.Y[:3]), **options).beliefs
+    history = records(cases.X[:3], [{"y": y} for y in cases.Y[:3]])
+    beliefs = pms.Study({"line": line}, history, **options).beliefs
     exact = cases.polynomial_moments(1, cases.X[:3], cases.Y[:3])[2]
     assert beliefs["log_evidence"].item() == pytest.approx(exact, abs=0.2)
 
