@@ -154,7 +154,7 @@ def test_a_long_noisy_curve_loses_nothing_to_its_summaries(tmp_path):
     )
     train("nle", model, simulations=1000).save(tmp_path / "nle")
     loaded = pms.load(tmp_path / "nle", model=model)
-    assert loaded.record["choice"] == "elementwise"
+    assert loaded.record["choice"] == "curve"
     cases.Case(model, moments).check(loaded.sample(random_seed=0, progressbar=False), bias=0.2)
 
 

@@ -25,7 +25,7 @@ _LENGTHS = (
     1.4,
     2.8,
     6.0,
-)  # in units of the runs' typical distance from their centre
+)  # the runs lie about 1 from their centre
 _AMPLITUDES = np.r_[0, 10.0 ** np.arange(-3, 7, 0.25)]  # variances, in units of the noise's
 _CLEAR_GAIN = 4.0  # twice the log evidence by which an axis must be shown to move
 _PASSES = 4

@@ -14,7 +14,7 @@ import numpy as np
 from pymc_scientist.base.archive import stored
 from pymc_scientist.densities.arrangement import Arrangement
 from pymc_scientist.densities.column import ColumnDensity, Elements, choose_measurement
-from pymc_scientist.densities.context import place_effects
+from pymc_scientist.densities.context import place_effects, series_gaps
 from pymc_scientist.densities.element_network import ElementNetwork
 from pymc_scientist.densities.measurement import Measurement
 
@@ -80,6 +80,11 @@ class ElementwiseDensity:
         if pilot is not None and (arrangement.has_past or arrangement.covariates.size):
             information = pilot.information(theta[some], x[some])
             shares += information * shares.sum(0) / (information.sum(0) + 1e-300)
+        if arrangement.has_past and not arrangement.grid:
+            # The start of a series, and of each part after a gap, is unlike all the rest.
+            novelty = (1 - series_gaps(arrangement.seen).mean(1, keepdims=True)) ** 2
+            novelty = novelty * arrangement.modelled
+            shares += novelty * arrangement.modelled.sum(0) / (2 * novelty.sum(0) + 1e-300)
         places = [_subsample(column, len(x), rng) for column in shares.T]
         contexts: list[list[np.ndarray]] = [[] for _ in places]
         for runs in _chunks(len(x), len(arrangement.index)):
@@ -201,6 +206,7 @@ def _with_places(
     known = np.hstack([arrangement.covariates, places, np.log1p(places)])
     if not size:
         return replace(arrangement, covariates=known), none
+    size = max(size, theta.shape[1] + 2)  # a regression has a covariate for each parameter
     embedding = 0.02 * rng.normal(size=(len(training), rows, size))
     for member, runs in zip(embedding, training, strict=True):
         runs = runs[runs >= skipped] - skipped

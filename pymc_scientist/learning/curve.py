@@ -47,7 +47,7 @@ class CurveLikelihood(Likelihood):
     whitener: Whitener
     noise_features: NoiseFeatures
     curves: list[CurveDensity]
-    spread_power: float
+    wanted_variance: float
 
     def _log_prob(self, parameters: Parameters, x: np.ndarray, resample: bool) -> np.ndarray:
         theta, features = self.whitener(parameters.values), self.noise_features(parameters.values)
@@ -64,8 +64,8 @@ class CurveLikelihood(Likelihood):
         return True
 
     @property
-    def proposal_power(self) -> float:
-        return self.spread_power
+    def proposal_variance(self) -> float:
+        return self.wanted_variance
 
 
 @dataclass
@@ -75,7 +75,7 @@ class CurveLearner(Learner):
     shortest: int = 10  # fewer values cannot show their own noise
     longest: int = 400  # its principal axes need more runs than there are values
     most_runs: int = 4000  # the latest; more add little to a kernel with so few centres
-    widest_power: float = 0.2  # a kernel learns nothing from runs that are farther out
+    widest: float = 5.0  # posterior variances; a kernel learns nothing from runs farther out
     name: str = "curve"
 
     def applies(self, spec: Spec) -> bool:
@@ -99,8 +99,9 @@ class CurveLearner(Learner):
         whitener, noise_features = _smoothest(data, values, z), NoiseFeatures.fit(data)
         theta, features = whitener(values), noise_features(values)
         curves = [CurveDensity.fit(column, m, theta, features, x, rng) for column, m in pairs]
-        power = np.clip(3 * data.spec.size / data.spec.length, self.widest_power, 0.5)
-        return CurveLikelihood(whitener, noise_features, curves, float(power))
+        # With few values for each parameter, the curve is far from linear over the posterior.
+        variance = np.clip(data.spec.length / (3 * data.spec.size), 2, self.widest)
+        return CurveLikelihood(whitener, noise_features, curves, float(variance))
 
 
 def _smoothest(data: TrainingSet, values: np.ndarray, z: np.ndarray) -> Whitener:

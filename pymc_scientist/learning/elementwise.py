@@ -17,6 +17,7 @@ from pymc_scientist.densities.spectral import SpectralDensity
 from pymc_scientist.learning.protocols import Learner, Likelihood, Parameters, Spec, TrainingSet
 from pymc_scientist.learning.stacking import calibrating_power, run_scores
 from pymc_scientist.learning.validation import blocks
+from pymc_scientist.learning.vector import SHORTEST_SHARED
 from pymc_scientist.numerics.mixture import covariance_root
 from pymc_scientist.numerics.scaling import Scaler, is_count, squash
 
@@ -84,7 +85,7 @@ class ElementwiseLikelihood(Likelihood):
     whitener: Whitener
     factors: list[Factor]
     forms: list[str]
-    spread_power: float = 0.5
+    wanted_variance: float = 2.0
     calibration: float = 1.0
 
     def replicates(self, parameters: Parameters, x: np.ndarray) -> np.ndarray:
@@ -103,8 +104,8 @@ class ElementwiseLikelihood(Likelihood):
         return self.calibration
 
     @property
-    def proposal_power(self) -> float:
-        return self.spread_power
+    def proposal_variance(self) -> float:
+        return self.wanted_variance
 
     @property
     def terms(self) -> int:
@@ -121,12 +122,13 @@ class ElementwiseLearner(Learner):
     """Fits an `ElementwiseLikelihood`."""
 
     training: Training = field(default_factory=Training)
-    shortest: int = 16  # fewer values share too little, and one network can model them jointly
+    shortest: int = SHORTEST_SHARED
     widest: int = 8  # columns of a table; an array with more on both axes is an image
     members: int = 4  # each holds out its own runs, so their spread shows the fit's error
     held_out: float = 0.1
     clear_gain: float = 1.5  # standard errors, by which a richer form must win
-    widest_power: float = 1 / 14  # of its proposals; from farther out the runs teach little more
+    usual_variance: float = 14.0  # of its proposals, in units of the posterior's
+    stalled: float = 1.0  # nats a run; a rough fit that still gains more at its end goes on longer
     name: str = "elementwise"
 
     def applies(self, spec: Spec) -> bool:
@@ -142,21 +144,23 @@ class ElementwiseLearner(Learner):
             for table in tables(data.spec, self.widest)
         ]
         forms, factors = [str(form) for form, _ in fits], [factor for _, factor in fits]
-        power = self._proposal_power(data.spec, any(factor.has_embedding for factor in factors))
-        fitted = ElementwiseLikelihood(whitener, factors, forms, power)
+        variance = self._proposal_variance(
+            data.spec, any(factor.has_embedding for factor in factors)
+        )
+        fitted = ElementwiseLikelihood(whitener, factors, forms, variance)
         if not final:
             return fitted
         return replace(fitted, calibration=_calibration(fitted, data, split[1]))
 
-    def _proposal_power(self, spec: Spec, has_embedding: bool) -> float:
+    def _proposal_variance(self, spec: Spec, has_embedding: bool) -> float:
         """One element says little of nearby parameters, so shared weights want far-off runs.
 
-        A large budget can afford nearer ones, which are simpler to fit, unless each place has
-        covariates of its own to learn. And flattened to under two elements a parameter, data
-        would pass for mere noise.
+        Hidden covariates need them farther still. A large budget can afford nearer ones, which
+        are simpler to fit, and a short output needs them, as each of its elements says more.
         """
-        nearness = 1.0 if has_embedding else max(1.0, spec.simulations / 1000) ** 0.3
-        return float(min(0.5, max(nearness * self.widest_power, 2 * spec.size / spec.length)))
+        nearness = max(1.0, spec.simulations / 1000) ** 0.3
+        wanted = (2 if has_embedding else 1) * self.usual_variance / nearness
+        return max(2.0, min(wanted, spec.length / spec.size))
 
     def split(self, runs: int, rng: np.random.Generator) -> Split:
         """The training and the held-out runs of each member."""
@@ -193,10 +197,13 @@ class ElementwiseLearner(Learner):
                 pilots[form] = form.fit(table, theta, x, first, rng, rough)
             scores[form] = _held_out_scores(pilots[form], theta[held], x[held])
             density, aim = (_gain(*pair) for pair in zip(scores[form], scores[best], strict=True))
-            if density > self.clear_gain and aim > -self.clear_gain / 2:
+            if density > self.clear_gain and (final or aim > -self.clear_gain / 2):
                 best = form
+        losses = pilots[best].losses["validation_loss"]
+        is_hard = (losses[len(losses) * 2 // 3] - losses[-1]) * pilots[best].terms > self.stalled
         if not final:
-            return best, pilots[best]
+            longer = replace(rough, steps=min(3 * rough.rough_steps, self.training.steps or 10**9))
+            return best, best.fit(table, theta, x, first, rng, longer) if is_hard else pilots[best]
         return best, best.fit(table, theta, x, split, rng, self.training, pilots[best])
 
 
@@ -205,7 +212,7 @@ def _held_out_scores(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each run, the log density of its output, and how well that points to its parameters.
 
-    A richer form may raise the first by predicting the output from itself, and lose the second.
+    A rough fit may raise the first by predicting the output from itself, and lose the second.
     """
     tables = [factor.log_prob(theta[rows], x[rows]) for rows in blocks(theta, 4 * x.shape[1])]
     return factor.paired_log_prob(theta, x)[0], run_scores(tables)[0]

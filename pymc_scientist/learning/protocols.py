@@ -145,9 +145,9 @@ class Likelihood(Protocol):
         return 1.0
 
     @property
-    def proposal_power(self) -> float:
-        """The power of it that the next round draws from. A half doubles the variance."""
-        return 0.5
+    def proposal_variance(self) -> float:
+        """The variance that it wants the next round to have, in units of the posterior's."""
+        return 2.0
 
     @property
     def terms(self) -> int:

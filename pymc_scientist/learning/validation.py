@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from pymc_scientist.learning.protocols import Likelihood, Parameters
-from pymc_scientist.learning.stacking import Tables, stacking_weights
+from pymc_scientist.learning.stacking import Tables, run_scores, stacking_weights
 
 TELLING_RUNS = 60  # held-out runs that can rule a learner out
+_FAR_BEHIND = 1.0  # nats
 _BLOCK = (16, 128)  # the fewest and the most runs that are told apart at once
 _MOST_RUNS = 1024
 _MOST_VALUES = 2**21  # in all the tables of one likelihood
@@ -22,6 +23,7 @@ class Validation:
     names: list[str]
     fallbacks: Collection[str] = ()
     tables: Tables = field(default_factory=list)
+    dropped: Collection[str] = ()  # outclassed in earlier rounds
 
     @cached_property
     def weights(self) -> dict[str, float]:
@@ -31,6 +33,17 @@ class Validation:
         is_fallback = np.array([name in self.fallbacks for name in self.names])
         weights = stacking_weights(self.tables, is_fallback)
         return {self.names[k]: float(weights[k]) for k in np.argsort(-weights) if weights[k]}
+
+    @cached_property
+    def outclassed(self) -> set[str]:
+        """Those that a learner which keeps all the information has ever left far behind."""
+        full = [k for k, name in enumerate(self.names) if name not in self.fallbacks]
+        if not full or self.runs < TELLING_RUNS:
+            return set(self.dropped)
+        scores = run_scores(self.tables)[full]
+        gaps = scores[scores.mean(1).argmax()] - scores
+        is_far = gaps.mean(1) > np.maximum(_FAR_BEHIND, 4 * gaps.std(1) / np.sqrt(self.runs))
+        return {*self.dropped, *(self.names[k] for k in np.array(full)[is_far])}
 
     @property
     def runs(self) -> int:
@@ -48,7 +61,7 @@ class Validation:
             for table in self.tables:
                 if sum(part.shape[1] for part in tables) < TELLING_RUNS:
                     tables.append(table)
-        return Validation(list(fits), self.fallbacks, tables)
+        return Validation(list(fits), self.fallbacks, tables, self.outclassed)
 
 
 def blocks(points: np.ndarray, length: int) -> list[np.ndarray]:

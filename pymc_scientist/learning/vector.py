@@ -15,13 +15,14 @@ from pymc_scientist.base.archive import stored
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.learning.protocols import Learner, Likelihood, Parameters, Spec, TrainingSet
 from pymc_scientist.numerics.density import ConditionalDensity, Pairs, Recipe
-from pymc_scientist.numerics.exchangeability import are_alike, exchangeable_trials
+from pymc_scientist.numerics.exchangeability import are_alike, trial_order
 from pymc_scientist.numerics.features import Features
 from pymc_scientist.numerics.reduction import is_long
 from pymc_scientist.numerics.scaling import Scaler, is_count
 from pymc_scientist.numerics.screening import informative_columns
 
 LONGEST = 32  # values that one network can model jointly from a few thousand runs
+SHORTEST_SHARED = 16  # from this many values on, sharing weights among them pays
 _MOST_TRIALS = 300_000
 
 
@@ -37,6 +38,7 @@ class VectorLikelihood(Likelihood):
     limits: np.ndarray  # (2, features): ends at which values pile up, as a zero count or a censor
     density: ConditionalDensity
     is_whole: bool = False  # whether the features keep every value of a trial
+    order: np.ndarray | None = None  # the columns that it reads, trial by trial; by default all
 
     @classmethod
     def fit(
@@ -45,16 +47,20 @@ class VectorLikelihood(Likelihood):
         network: Recipe,
         rng: np.random.Generator,
         *,
-        trials: int = 1,
+        order: np.ndarray | None = None,
         reduce: bool = False,
-        columns: np.ndarray | None = None,
     ) -> "VectorLikelihood":
-        """Learn the density of a trial, of its learned summaries, or of some of its columns."""
-        used, width = min(trials, max(1, _MOST_TRIALS // len(data))), data.spec.length // trials
+        """Learn the density of the output, of its learned summaries, or of one trial.
+
+        ``order`` (trials, width) says which columns make each trial.
+        """
+        order = np.arange(data.spec.length)[None] if order is None else order
+        trials, width = order.shape
+        used = min(trials, max(1, _MOST_TRIALS // len(data)))
         # Trial by trial, so that any leading rows cover all the runs.
-        values = data.x.reshape(-1, trials, width)[:, :used].swapaxes(0, 1).reshape(-1, width)
+        values = data.x[:, order[:used]].swapaxes(0, 1).reshape(-1, width)
         theta = np.tile(data.scaler(data.parameters.values), (used, 1))
-        features, y = Features.fit(values, theta, reduce=reduce, among=columns)
+        features, y = Features.fit(values, theta, reduce=reduce)
         if not y.size:
             raise UnsupportedModel("No output varies between runs, so there is nothing to learn.")
         counts = np.zeros(y.shape[1], bool)
@@ -70,8 +76,8 @@ class VectorLikelihood(Likelihood):
             network = replace(network, default="mixture")
         pairs = Pairs(theta, y, cells=cells, groups=np.tile(np.arange(len(data)), used))
         density = ConditionalDensity.fit(pairs, network, rng).unblended()
-        is_whole = not reduce and len(features.columns) == width
-        return cls(data.scaler, features, trials, counts, limits, density, is_whole)
+        is_whole = not reduce and trials * len(features.columns) == data.spec.length
+        return cls(data.scaler, features, trials, counts, limits, density, is_whole, order.ravel())
 
     def log_prob(self, parameters: Parameters, x: np.ndarray) -> np.ndarray:
         return self._log_prob(parameters, x, pooled=True)
@@ -81,6 +87,7 @@ class VectorLikelihood(Likelihood):
 
     def _log_prob(self, parameters: Parameters, x: np.ndarray, pooled: bool) -> np.ndarray:
         # Counts repeat, and each distinct trial need be evaluated only once.
+        x = x if self.order is None else x[:, self.order]
         trials = x.reshape(len(x) * self.trials, -1)
         values, which = np.unique(trials, axis=0, return_inverse=True)
         cells = _cells(self.features, self.counts, self.limits, values[None])
@@ -138,17 +145,15 @@ class VectorLearner(Learner):
     def fit(
         self, data: TrainingSet, rng: np.random.Generator, *, final: bool, previous: Any
     ) -> Likelihood | None:
-        theta, rows = (
-            data.scaler(data.parameters.values),
-            data.x.reshape(len(data), self.trials, -1),
-        )
-        if self.test_trials and self.trials > 1 and not are_alike(rows, theta):
+        order = np.arange(data.spec.length).reshape(self.trials, -1)
+        theta = data.scaler(data.parameters.values)
+        if self.test_trials and self.trials > 1 and not are_alike(data.x[:, order], theta):
             raise UnsupportedModel(
                 "`iid=True` needs rows that are identically distributed and independent, but the "
                 "simulated rows differ by their place or depend on their neighbours. Leave `iid` "
                 "out: covariates and series are then learned."
             )
-        return VectorLikelihood.fit(data, self.network.at(final), rng, trials=self.trials)
+        return VectorLikelihood.fit(data, self.network.at(final), rng, order=order)
 
 
 @dataclass
@@ -165,10 +170,10 @@ class TrialLearner(Learner):
     def fit(
         self, data: TrainingSet, rng: np.random.Generator, *, final: bool, previous: Any
     ) -> Likelihood | None:
-        trials = exchangeable_trials(data.x, data.scaler(data.parameters.values))
-        if trials == 1:
+        order = trial_order(data.x, data.scaler(data.parameters.values))
+        if order is None:
             return None
-        return VectorLikelihood.fit(data, self.network.at(final), rng, trials=trials)
+        return VectorLikelihood.fit(data, self.network.at(final), rng, order=order)
 
 
 @dataclass
@@ -182,7 +187,7 @@ class SummaryLearner(Learner):
         return is_long(spec.length, spec.size)
 
     def is_fallback(self, spec: Spec) -> bool:
-        return is_long(spec.length, spec.size, LONGEST)
+        return spec.length >= SHORTEST_SHARED
 
     def fit(
         self, data: TrainingSet, rng: np.random.Generator, *, final: bool, previous: Any
@@ -196,18 +201,30 @@ class ScreeningLearner(Learner):
 
     network: Recipe
     longest: int = 2000  # among more, a test of each would find too little
+    fewest_runs: int = 500  # with fewer, a weak dependence would pass for none
     name: str = "screened"
 
     def applies(self, spec: Spec) -> bool:
-        return is_long(spec.length, spec.size, LONGEST) and spec.length <= self.longest
+        is_testable = spec.length <= self.longest and spec.simulations >= self.fewest_runs
+        return is_testable and is_long(spec.length, spec.size, LONGEST)
+
+    def is_fallback(self, spec: Spec) -> bool:
+        return True
 
     def fit(
         self, data: TrainingSet, rng: np.random.Generator, *, final: bool, previous: Any
     ) -> Likelihood | None:
-        most = min(LONGEST, data.spec.length // 3)
-        columns = informative_columns(data.x, data.scaler(data.parameters.values), most)
-        if previous is not None:  # a dependence that showed across the prior still holds
-            columns = np.union1d(columns, previous.features.columns)
-        if not 0 < len(columns) <= most:
+        most, theta = min(LONGEST, data.spec.length // 3), data.scaler(data.parameters.values)
+        found = informative_columns(data.x, theta, most)
+        # A dependence that showed across the prior still holds where it is too weak to show.
+        before = found[:0] if previous is None else previous.order
+        options = [np.union1d(found, before), np.sort(before), found]
+        options = [columns for columns in options if 0 < len(columns) <= most]
+        if not options:
             return None
-        return VectorLikelihood.fit(data, self.network.at(final), rng, columns=columns)
+        # One stray column would hide the trials among the others.
+        for columns in options:
+            order = trial_order(data.x[:, columns], theta)
+            if order is not None and len(columns) >= len(options[0]) - 1:
+                return VectorLikelihood.fit(data, self.network.at(final), rng, order=columns[order])
+        return VectorLikelihood.fit(data, self.network.at(final), rng, order=options[0][None])

@@ -2,11 +2,14 @@
 
 import numpy as np
 from scipy import stats
+from scipy.optimize import linear_sum_assignment
 
 from pymc_scientist.numerics.ridge import with_products
 
 _VALUES = 400_000
 _WIDEST_TRIAL = 16
+_MOST_TO_MATCH = 32  # columns, of which each pair may be tested
+_ROWS_TO_MATCH = 2000
 _SIGNIFICANT = 5.0  # standard errors, as there are thousands of comparisons
 
 
@@ -21,6 +24,37 @@ def exchangeable_trials(outputs: np.ndarray, x: np.ndarray) -> int:
         if length % width == 0 and are_alike(outputs.reshape(len(x), -1, width), x):
             return length // width
     return 1
+
+
+def trial_order(outputs: np.ndarray, x: np.ndarray) -> np.ndarray | None:
+    """The columns (trials, width) that make like trials of outputs (n, k), in whatever order.
+
+    Columns that behave alike are one quantity in different trials. Those of different quantities
+    are then matched by the noise that they share. None if that gives no like trials.
+    """
+    trials = exchangeable_trials(outputs, x)
+    if trials > 1:
+        return np.arange(outputs.shape[1]).reshape(trials, -1)
+    if outputs.shape[1] > _MOST_TO_MATCH:
+        return None
+    outputs, x = outputs[-_ROWS_TO_MATCH:], x[-_ROWS_TO_MATCH:]
+    groups: list[list[int]] = []
+    for k in range(outputs.shape[1]):
+        alike = (group for group in groups if are_alike(outputs[:, [group[0], k], None], x))
+        group = next(alike, None)
+        if group is None:
+            groups.append([k])
+        else:
+            group.append(k)
+    if len({len(group) for group in groups}) > 1 or len(groups[0]) < 3:
+        return None
+    ranks = [stats.rankdata(outputs[:, group], axis=1) - (len(group) + 1) / 2 for group in groups]
+    terms, matched = np.column_stack([np.ones(len(x)), x - x.mean(0)]), []
+    for group, own in zip(groups, ranks, strict=True):
+        shared = np.square(np.einsum("nc,na,nb->cab", terms, ranks[0], own)).sum(0)
+        matched.append(np.array(group)[linear_sum_assignment(shared, maximize=True)[1]])
+    order = np.column_stack(matched)
+    return order if are_alike(outputs[:, order], x) else None
 
 
 def sort_trials(outputs: np.ndarray, trials: int) -> np.ndarray:

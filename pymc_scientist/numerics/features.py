@@ -24,21 +24,12 @@ class Features:
 
     @classmethod
     def fit(
-        cls,
-        summaries: np.ndarray,
-        points: np.ndarray,
-        *,
-        reduce: bool,
-        among: np.ndarray | None = None,
+        cls, summaries: np.ndarray, points: np.ndarray, *, reduce: bool
     ) -> tuple["Features", np.ndarray]:
-        """Learn from summaries at parameter points (n, d); also returns their features.
-
-        Unless they are reduced, only the columns in ``among`` are kept.
-        """
+        """Learn from summaries at parameter points (n, d); also returns their features."""
         every = np.arange(summaries.shape[1])
         if not reduce:
-            among = every if among is None else among
-            columns = among[independent_columns(summaries[:_ROWS, among])]
+            columns = independent_columns(summaries[:_ROWS])
             self = cls(columns, Scaler.fit(summaries[:_ROWS, columns], given=points[:_ROWS]))
             return self, self(summaries)
         scaler = Scaler.fit(summaries[:_ROWS])

@@ -72,8 +72,7 @@ class SideTerms:
         def log_factor(theta: np.ndarray) -> np.ndarray:
             parameters = parameters_of(problem, theta)
             logs = likelihood.power * likelihood.log_prob(parameters, problem.observed[None])[:, 0]
-            # The side terms are flattened less, so that the truncation still holds.
-            return power * logs + max(power, 0.5) * self.log_weight(problem, parameters)
+            return power * (logs + self.log_weight(problem, parameters))
 
         return log_factor
 

@@ -108,10 +108,11 @@ def run_rounds(
         count = 0 if replays else proposal.size(problem, history)
         is_first = not rough
         is_last = len(replays) <= 1 and count == problem.simulations_left
-        # Those that have clearly lost sit out the rounds in between.
+        # Those that have lost sit out the rounds in between, but the first may start slowly.
         is_open = is_first or is_last or 0 < validation.runs < TELLING_RUNS
-        staying = {learners[0].name, *validation.weights, *quick}
-        fits = fit([each for each in learners if is_open or each.name in staying], final=False)
+        tried = {learner.name for learner in (learners if is_open else learners[:1])}
+        tried = (tried - validation.outclassed) | quick | set(validation.weights)
+        fits = fit([learner for learner in learners if learner.name in tried], final=False)
         rough |= fits
         leaders = [fits[name] for name in validation.weights if name in fits and not is_first]
         theta, truncation = proposal(problem, leaders or [*fits.values()], data, terms, count, rng)

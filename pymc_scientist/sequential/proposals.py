@@ -41,6 +41,25 @@ def draw_roughly(
     return rng.permutation(points)
 
 
+def _widened(
+    problem: Problem, points: np.ndarray, factor: float, rng: np.random.Generator
+) -> np.ndarray:
+    """As many points with ``factor`` times the variance, but no wider than the prior.
+
+    A lower power of the likelihood would do this too, but at some power the vast rest of the
+    prior takes over. A mixture that is fitted to the points has no such far field.
+    """
+    mixture = GaussianMixture.select(points, np.ones(len(points)), rng)
+
+    def log_ratio(theta: np.ndarray) -> np.ndarray:
+        points = problem.to_unconstrained(theta)
+        return (mixture.log_density(points) - problem.prior_at(points)[1]) / factor
+
+    guide = mixture.widened(np.sqrt(factor))
+    run = run_tempering(problem, log_ratio, 1, len(points), rng, guide, max_sweeps=8)
+    return run.points[0]
+
+
 @dataclass
 class Scheduled:
     """Rounds that end at the running ``totals``."""
@@ -56,7 +75,7 @@ class Scheduled:
 class TemperedPosterior(Scheduled):
     """An equal share from each leader's flattened posterior, so runs go to all their answers."""
 
-    ripe_share: float = 0.6  # of the budget, after which fits are about as sharp as they will be
+    ripe_share: float = 0.45  # of the budget, after which fits are about as sharp as they will be
 
     def __call__(
         self,
@@ -68,14 +87,13 @@ class TemperedPosterior(Scheduled):
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, Truncation | None]:
         share = -(-max(count, _FEWEST_POINTS) // len(fits))
-        # Early fits are too wide already, so any extra flattening comes in by degrees.
+        # Early fits are too wide already, so any further widening comes in by degrees.
         spent = 1 - problem.simulations_left / data.spec.simulations
-        ripeness = min(1.0, spent / self.ripe_share) ** 2
-        powers = [0.5 * (2 * fit.proposal_power) ** ripeness for fit in fits]
-        parts = [
-            draw_roughly(problem, fit, terms, power, share, rng)
-            for fit, power in zip(fits, powers, strict=True)
-        ]
+        ripeness, parts = min(1.0, spent / self.ripe_share) ** 2, []
+        for fit in fits:
+            factor = (fit.proposal_variance / 2) ** ripeness
+            points = draw_roughly(problem, fit, terms, 0.5, share, rng)
+            parts.append(points if factor < 1.1 else _widened(problem, points, factor, rng))
         points = rng.permutation(np.vstack(parts))
         return problem.from_unconstrained(points)[:count], Truncation.around(points, rng)
 

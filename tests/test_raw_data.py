@@ -1,0 +1,181 @@
+"""Likelihoods of long raw outputs: their parts, and their posteriors against exact ones."""
+
+import cases
+import numpy as np
+import pymc as pm
+import pytest
+from cases import fit, flat, train
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import signal, special, stats
+
+import pymc_scientist as pms
+from pymc_scientist.densities.arrangement import Arrangement
+from pymc_scientist.densities.context import place_effects
+from pymc_scientist.densities.elementwise import ElementwiseDensity, Training
+from pymc_scientist.densities.measurement import Measurement
+from pymc_scientist.densities.spectral import SpectralDensity
+from pymc_scientist.learning.elementwise import ElementwiseLearner
+from pymc_scientist.numerics.screening import informative_columns
+
+QUIET = {"random_seed": 0, "progressbar": False}
+
+
+def rough_fit(draw, arrangement, density=ElementwiseDensity):
+    rng = np.random.default_rng(0)
+    theta = rng.normal(size=(400, 1))
+    split = ElementwiseLearner(members=1).split(400, rng)
+    x = draw(rng, theta).astype(float)
+    return density.fit(arrangement, theta, x, split, rng, Training(steps=60, embedding_size=0))
+
+
+ONE_VALUE = Arrangement(np.zeros((1, 1), int), np.empty((1, 0)))
+
+
+@pytest.mark.parametrize(
+    ("draw", "atoms", "grid"),
+    [
+        (lambda rng, t: rng.poisson(np.exp(1 + t / 2)), np.arange(300), []),
+        (lambda rng, t: rng.random(t.shape) < special.expit(t), [0, 1], []),
+        (lambda rng, t: rng.lognormal(t), [], np.geomspace(1e-6, 1e6, 20_000)),
+        (
+            lambda rng, t: np.where(rng.normal(t) > 1, -999, rng.normal(t)),
+            [-999],
+            np.linspace(-30, 30, 20_000),
+        ),
+    ],
+    ids=["counts", "choices", "skewed", "sentinel"],
+)
+def test_an_elements_density_is_normalised_and_is_what_it_draws(draw, atoms, grid):
+    density, theta = rough_fit(draw, ONE_VALUE), np.array([[0.7]])
+
+    def chances(values):
+        return np.exp(density.log_prob(theta, np.reshape(values, (-1, 1)).astype(float))[0, 0])
+
+    values = np.r_[atoms, grid]
+    masses = chances(values) * np.r_[np.ones(len(atoms)), np.gradient(grid) if len(grid) else []]
+    assert masses.sum() == pytest.approx(1, abs=0.003)
+    draws = density.sample(theta.repeat(4000, 0), np.ones((4000, 1)), np.random.default_rng(1))
+    for cut in np.quantile(draws, [0.2, 0.6], method="lower"):
+        assert np.mean(draws <= cut) == pytest.approx(
+            masses[values <= cut].sum(), abs=2 / 4000**0.5
+        )
+
+
+def test_the_density_of_a_spectrum_is_one_of_the_pixels():
+    image = Arrangement(np.arange(100)[:, None], np.empty((100, 0)), (10, 10))
+    density = rough_fit(lambda rng, t: rng.normal(0, 3, (len(t), 100)), image, SpectralDensity)
+    x = np.random.default_rng(1).normal(0, 3, (50, 100))
+    gaps = density.log_prob(np.zeros((1, 1)), x)[0, 0] - stats.norm.logpdf(x, 0, 3).sum(1)
+    assert -1 < gaps.mean() < 0.3  # of a total near -250; no fit can beat the truth on average
+
+
+@given(st.integers(0, 23), st.booleans(), st.integers(0, 100))
+def test_an_element_reads_only_what_was_seen_before_it(changed, is_image, seed):
+    rng = np.random.default_rng(seed)
+    index = np.where(rng.random(24) < 0.2, -1, np.arange(24)).reshape(-1, 1 if is_image else 2)
+    table = Arrangement(index, np.empty((len(index), 0)), (4, 6) * is_image, has_past=True)
+    measurements = [Measurement(np.empty(0), has_scale=True)] * index.shape[1]
+    x = np.tile(rng.normal(size=24), (2, 1))
+    x[1, changed] += 1
+    contexts = table.contexts(measurements, x)
+    moved = np.column_stack([(part[0] != part[1]).any(1) for part in contexts]).ravel()
+    assert not moved[: changed + 1].any()
+    assert moved.any() == (changed in index and changed < 23)
+
+
+@pytest.mark.parametrize("strength", [0.0, 1.0])
+def test_a_hidden_covariate_is_recovered_and_none_is_invented(strength):
+    rng = np.random.default_rng(0)
+    theta, covariate = rng.normal(size=(500, 1)), rng.normal(size=100)
+    signals = rng.normal(theta * (1 + strength * covariate))[..., None].astype(np.float32)
+    effects = place_effects(signals, np.ones((100, 1), bool), theta, rng)
+    if strength:
+        assert abs(np.corrcoef(effects[:, 0], covariate)[0, 1]) > 0.98
+    else:
+        assert not effects.size
+
+
+def test_outputs_that_carry_no_information_are_screened_out():
+    rng = np.random.default_rng(0)
+    theta, x = rng.normal(size=(300, 2)), rng.standard_cauchy((300, 100))
+    x[:, 7], x[:, 40] = rng.normal(theta[:, 0]), rng.normal(0, np.exp(theta[:, 1]))
+    x[:, 41] = x[:, 7] - theta[:, 0] + rng.normal(0, 0.3, 300)  # only a share of the noise of 7
+    assert list(informative_columns(x, theta, most=30)) == [7, 40, 41]
+
+
+def series_case(y):
+    """A first-order autoregression, whose gaps the exact likelihood integrates out."""
+
+    def draw(rng, rho, noise, size):
+        rows = zip(rho.ravel(), noise.ravel(), strict=True)
+        return np.array([signal.lfilter([s], [1, -r], rng.normal(size=len(y))) for r, s in rows])
+
+    def log_density(rho, noise):
+        seen = np.flatnonzero(~np.isnan(y))
+        steps, before = np.diff(seen, prepend=-1), np.r_[0, y[seen][:-1]]
+        rho, noise = rho[..., None], noise[..., None]
+        spread = noise * np.sqrt((1 - rho ** (2 * steps)) / (1 - rho**2))
+        return stats.norm.logpdf(y[seen], rho**steps * before, spread).sum(-1) - np.log(0.95 * 2.7)
+
+    with pm.Model() as model:
+        rho, noise = pm.Uniform("rho", 0, 0.95), pm.Uniform("noise", 0.3, 3)
+        pm.Simulator("y", pms.batched(draw), rho, noise, observed=y)
+    axes = {"rho": np.linspace(0.001, 0.949, 300), "noise": np.linspace(0.3, 3, 400)}
+    return cases.grid_case(model, log_density, **axes)
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+def test_a_series_with_gaps_gives_the_posterior_the_evidence_and_a_forecast(tmp_path):
+    y = signal.lfilter([1], [1, -0.7], np.random.default_rng(0).normal(size=60))
+    y[20], y[57:] = np.nan, np.nan
+    case = series_case(y)
+    train("auto", case.model, simulations=1500).save(tmp_path / "auto")
+    result = pms.load(tmp_path / "auto", model=case.model).sample(**QUIET)
+    case.check(result, bias=0.25)
+    attrs = result["posterior"].attrs
+    assert abs(attrs["log_evidence"] - case.log_evidence) < min(1, 3 * attrs["log_evidence_se"])
+
+    rho, noise = (case.reference[name][:, None] for name in ("rho", "noise"))
+    ahead = np.arange(1, 4)
+    means = np.c_[rho * (y[19] + y[21]) / (1 + rho**2), rho**ahead * y[56]]
+    variances = noise**2 * np.c_[1 / (1 + rho**2), (1 - rho ** (2 * ahead)) / (1 - rho**2)]
+    moments = {"y_unobserved": (means.mean(0), np.sqrt(variances.mean(0) + means.var(0)))}
+    cases.Case(case.model, moments).check(result, bias=0.15)
+    assert np.array_equal(flat(result, "y")[:, np.isnan(y)], flat(result, "y_unobserved"))
+
+
+def test_a_regression_finds_the_covariate_inside_a_black_box():
+    x = np.random.default_rng(0).normal(size=80)
+
+    def draw(rng, level, slope, size):
+        return rng.poisson(np.exp(level + slope * x), size)
+
+    y = draw(np.random.default_rng(1), 0.5, 0.6, 80)
+    with pm.Model() as model:
+        pm.Simulator("y", pms.batched(draw), pm.Normal("level"), pm.Normal("slope"), observed=y)
+    case = cases.grid_case(
+        model,
+        lambda a, b: (
+            stats.poisson.logpmf(y, np.exp(a[..., None] + b[..., None] * x)).sum(-1)
+            + stats.norm.logpdf([a, b]).sum(0)
+        ),
+        level=np.linspace(-0.3, 1.3, 150),
+        slope=np.linspace(-0.1, 1.3, 150),
+    )
+    result = fit("nle", model, simulations=1000)
+    case.check(result, bias=0.3)
+    assert result["nle"]["form"] == "hidden covariates"
+    assert all(0.03 < error < 0.5 for error in result["approximation_error"].data_vars.values())
+
+
+def test_a_large_approximation_error_draws_a_warning_with_a_budget():
+    @pms.register("rough", needs="simulator")
+    def rough(problem, *, rng, simulations, error):
+        theta = problem.prior_runs(simulations).theta
+        return pms.Draws(theta, approximation_error=np.array([error]))
+
+    model = cases.black_box().model
+    with pytest.warns(UserWarning, match=r"'theta' may be off by about 1\.0.*simulations=2000"):
+        fit("rough", model, simulations=100, error=1.0)
+    assert fit("rough", model, simulations=100, error=0.3)["approximation_error"]["theta"] == 0.3
