@@ -79,10 +79,17 @@ class ColumnDensity:
         values, context, place = elements.values, elements.context, elements.place
         runs, picks = (rng.integers(k, size=min(_BASELINE_ROWS, values.size)) for k in values.shape)
         sample = context[runs, picks].astype(float)
-        centre, scale = sample.mean(0), np.where(np.ptp(sample, axis=0) > 1e-9, sample.std(0), 1e9)
-        context = ((context - centre.astype("f4")) / scale.astype("f4")).clip(-12, 12)
+        # A feature that varies only in its last digits is left out, as they differ by library.
+        varies = np.ptp(sample, axis=0) > 1e-3 * abs(sample).max(0, initial=0) + 1e-9
+        centre, scale = (
+            sample.mean(0).astype("f4"),
+            np.where(varies, sample.std(0), 1e9).astype("f4"),
+        )
+        context = ((context - centre) / scale).clip(-12, 12)
         encoded = network.measurement.encode(NUMPY, values[:, None]).mT
         features = np.hstack([theta[runs], context[runs, picks]])
+        # The jitter keeps features that are nearly copies from getting huge opposite slopes.
+        features += 0.003 * rng.standard_normal(features.shape)
         baseline = _linear_baseline(network, features, encoded[runs, picks])
         size = theta.shape[1]
         start = (theta @ baseline[:, :size].T + baseline[:, -1])[:, None]

@@ -46,8 +46,8 @@ def series_gaps(seen: np.ndarray) -> np.ndarray:
 def grid_past(signals: np.ndarray, seen: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """The neighbours that come earlier in reading order, and the mean and spread so far."""
     so_far = np.maximum(np.cumsum(seen, 0) - seen, 1).astype(np.float32)
-    mean = (np.cumsum(signals, 1) - signals) / so_far
-    spread = np.sqrt(abs((np.cumsum(signals**2, 1) - signals**2) / so_far - mean**2))
+    mean = _shifted(np.cumsum(signals, 1), 1) / so_far
+    spread = np.sqrt(abs(_shifted(np.cumsum(signals**2, 1), 1) / so_far - mean**2))
     neighbours = np.where(
         _neighbours(seen[None], shape), _neighbours(signals, shape), mean[..., :1]
     )
