@@ -171,6 +171,12 @@ def test_bolfi_recovers_or_refuses_where_the_noise_is_not_gaussian():
         fit("bolfi", model, simulations=90)
 
 
+def test_only_a_small_region_is_fitted_alone(bolfi):
+    assert bolfi.terms.truncation is None
+    vague = train("bolfi", cases.black_box(prior_sd=300.0).model, simulations=40)
+    assert vague.terms.truncation is not None
+
+
 def test_bolfi_reduces_long_outputs():
     cases.signal().check(fit("bolfi", cases.signal().model, simulations=400), bias=0.3)
 

@@ -7,9 +7,10 @@ from scipy import stats
 
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.learning.gaussian_process import GROWTH, ProcessLikelihood
-from pymc_scientist.learning.protocols import TrainingSet
+from pymc_scientist.learning.protocols import Spec, TrainingSet
 from pymc_scientist.learning.truncation import Truncation
 from pymc_scientist.numerics.acquisition import Acquisition
+from pymc_scientist.numerics.reduction import is_long
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.sequential.arrays import SideTerms
 from pymc_scientist.sequential.proposals import draw_roughly
@@ -52,6 +53,7 @@ class Acquiring:
     repeats: int  # runs at each point
     batch_size: int | None  # points a round; by default those so far grow by `GROWTH`
     truncates: bool
+    small_share: float = 0.03  # of the prior's mass, below which a region is fitted alone
     _candidates: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
     _drawn_for: int = 0  # the hyperparameters under which the candidates were drawn
 
@@ -76,7 +78,7 @@ class Acquiring:
         if fit.learned_from != self._drawn_for or len(self._candidates) < 5 * points:
             drawn = draw_roughly(problem, fit, terms, 0.5, 5 * points, rng)
             self._candidates, self._drawn_for = problem.from_unconstrained(drawn), fit.learned_from
-            truncation = Truncation.around(drawn, rng) if self.truncates else None
+            truncation = self._truncation(drawn, data.spec, rng) if self.truncates else None
         # A short list keeps "uncertainty" near the posterior, where the noise must be learned.
         offered = self._candidates[: 3 * points + 5 if self.rule.rule == "uncertainty" else None]
         costs, _ = fit.link.cost(fit.process.predict(fit.inputs(data.parameters.values[-2000:])))
@@ -85,6 +87,14 @@ class Acquiring:
         )
         self._candidates = rng.permutation(np.delete(self._candidates, picks, axis=0))
         return offered[picks].repeat(self.repeats, axis=0), truncation
+
+    def _truncation(
+        self, drawn: np.ndarray, spec: Spec, rng: np.random.Generator
+    ) -> Truncation | None:
+        """Far runs help a process, unless it must resolve a small region or learn summaries."""
+        region = Truncation.around(drawn, rng)
+        share = np.mean(region.log_weight(spec.prior.unconstrained[:2000]) == 0)
+        return region if share < self.small_share or is_long(spec.length, spec.size) else None
 
 
 def round_numbers(history: list[Runs], name: str) -> np.ndarray:
