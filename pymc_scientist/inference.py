@@ -4,6 +4,8 @@ import hashlib
 import inspect
 import time
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,10 @@ import pymc as pm
 import xarray as xr
 
 from pymc_scientist.base.validation import Seed, require_memory, resolve_seed, whole_number
+from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.problem.problem import Problem
+from pymc_scientist.problem.solvers import Solvers
 from pymc_scientist.registry import ENGINE_OPTIONS, Method, describe_methods, find_method, methods
 from pymc_scientist.results.datatree import (
     Draws,
@@ -23,7 +27,9 @@ from pymc_scientist.results.datatree import (
     to_datatree,
     with_plain_coords,
 )
-from pymc_scientist.simulation.setup import EngineOptions
+from pymc_scientist.routing import REASON, could_emulate, is_emulated_in, solver_problem
+from pymc_scientist.simulation.seeds import HasNoise, LacksNoise
+from pymc_scientist.simulation.setup import EngineOptions, discard_new_store
 
 
 def sample(
@@ -118,6 +124,9 @@ def train(
 class Fit:
     """One call of a method on a model, with its options checked."""
 
+    route: Method  # the method that runs, which under "auto" may be "emulate"
+    problem: Problem
+
     def __init__(
         self,
         method: str,
@@ -131,50 +140,116 @@ class Fit:
         self.method: Method = find_method(method)
         self.method.check_options(options)
         self.options, self.engine_options = dict(options), EngineOptions()
-        shared = {name: self.options.pop(name, None) for name in ("var_names", "table")}
-        if self.method.needs == "simulator":
-            shared["summary"] = self.options.pop("summary", None)
+        self.shared = {name: self.options.pop(name, None) for name in ("var_names", "table")}
+        if self.method.needs != "likelihood":
+            self.shared["summary"] = self.options.pop("summary", None)
             given = {name: self.options.pop(name) for name in ENGINE_OPTIONS if name in options}
             self.engine_options = EngineOptions(**given)
+            self.budget: Any = self.options.get(
+                "simulations", self.method.defaults.get("simulations")
+            )
+            if self.budget is not None or self.method.defaults.get("simulations") is not None:
+                fewest = 1 if self.shared["table"] is None else 0
+                self.budget = whole_number("simulations", self.budget, fewest)
         if random_seed is None:
             random_seed = self.engine_options.stored_seed()
         self.seed = resolve_seed(random_seed)
-        self.rng = np.random.default_rng(self.seed)
-        self.problem = Problem(
-            pm.modelcontext(model), needs=self.method.needs, progressbar=progressbar, **shared
-        )
-        if observed is not None:
-            self.problem = self.problem.with_data(observed)
-        require_free_names(self.problem.structure)
+        self.model, self.progressbar, self.observed = pm.modelcontext(model), progressbar, observed
         self.spending = Spending()
+        self.spent = 0  # runs that were made before the present route was taken
+        self._started = 0  # runs of the last route
+        self.may_reroute = False
+        self._take(self._first_route())
+
+    @cached_property
+    def solvers(self) -> Solvers:
+        return Solvers(self.model, self.shared["var_names"])
+
+    def _first_route(self) -> Method:
+        """The method to try first.
+
+        Under "auto", a wrapped function is taken to have no noise and a ``pm.Simulator`` to have
+        some. The first two runs show whether that was right.
+        """
+        if self.method.name != "auto":
+            return self.method
+        options = {**self.options, **self.shared, "simulations": self.budget}
+        with suppress(UnsupportedModel):
+            self.may_reroute = could_emulate(self.solvers, options, self.engine_options)
+        if self.may_reroute and (
+            is_emulated_in(self.engine_options) or not self.solvers.has_simulator
+        ):
+            return find_method("emulate")
+        return self.method
+
+    def _take(self, route: Method) -> None:
+        """Make the problem of the method that is to run."""
+        self.route, self.rng = route, np.random.default_rng(self.seed)
+        if route.needs == "solver":
+            self.problem, probes = solver_problem(
+                self.solvers,
+                self.budget,
+                self.shared["table"],
+                self.engine_options,
+                self.seed,
+                self.progressbar,
+            )
+            self.spent += probes
+        else:
+            self.problem = Problem(
+                self.model, needs=route.needs, progressbar=self.progressbar, **self.shared
+            )
+        if self.observed is not None:
+            self.problem = self.problem.with_data(self.observed)
+        require_free_names(self.problem.structure)
 
     def run(self, **supplied: Any) -> Any:
         """Call the method's function, with the simulator open if it needs one."""
-        method, options = self.method, dict(self.options)
-        supplied = {
-            k: v for k, v in {**supplied, "rng": self.rng}.items() if k in method.parameters
-        }
-        if method.needs == "likelihood":
-            return method.function(self.problem, **supplied, **options)
-        budget = options.pop("simulations", method.defaults.get("simulations"))
-        if budget is not None or method.defaults.get("simulations") is not None:
-            budget = whole_number("simulations", budget, 1 if self.problem.table is None else 0)
-        if "simulations" in method.defaults:
+        if self.method.needs == "likelihood":
+            return self._call(supplied, self.options)
+        had_store = self.engine_options.existing_store() is not None
+        try:
+            return self._simulate(supplied)
+        except (LacksNoise, HasNoise):
+            # Only a Simulator's runs are the same on both routes, and so can share a store.
+            if not self.may_reroute or (had_store and not self.solvers.has_simulator):
+                raise
+        store = self.engine_options.store
+        if store is None or not self.solvers.has_simulator:
+            self.spent += self._started
+            if store is not None:
+                discard_new_store(store)
+        self._take(find_method("emulate") if self.route is self.method else self.method)
+        return self._simulate(supplied)
+
+    def _call(self, supplied: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
+        given = {**supplied, "rng": self.rng}
+        known = {name: value for name, value in given.items() if name in self.route.parameters}
+        return self.route.function(self.problem, **known, **options)
+
+    def _simulate(self, supplied: Mapping[str, Any]) -> Any:
+        route, problem = self.route, self.problem
+        options = dict(self.options) if route is self.method else {}
+        options.pop("simulations", None)
+        budget = self.budget if self.budget is None else max(self.budget - self.spent, 0)
+        if "simulations" in route.defaults:
             options["simulations"] = budget
-        rehearse_result(self.problem)
-        with self.problem.simulating(
-            self.engine_options,
-            seed=self.seed,
-            budget=budget,
-            method=method.name,
-            key=self._key({**method.defaults, **options}),
+        rehearse_result(problem)
+        key = self._key({**route.defaults, **options})
+        with problem.simulating(
+            self.engine_options, seed=self.seed, budget=budget, method=route.name, key=key
         ) as engine:
-            result = method.function(self.problem, **supplied, **options)
-        self.spending = Spending.of(engine, self.problem.summary.labels, self.problem.table)
+            try:
+                result = self._call(supplied, options)
+            finally:
+                self._started = engine.dispatcher.started if engine.dispatcher else 0
+        self.spending = Spending.of(engine, problem.summary.labels, problem.table)
+        self.spending.counts["simulations"] += self.spent
+        if route is not self.method:
+            result.notes |= {"choice": route.name, "reason": REASON}
         if isinstance(result, Estimator):
-            result.bind(
-                self.problem, method.name, time.perf_counter() - self.started, self.spending
-            )
+            seconds = time.perf_counter() - self.started
+            result.bind(problem, self.method.name, seconds, self.spending)
         return result
 
     def _key(self, options: Mapping[str, Any]) -> str:
@@ -183,13 +258,13 @@ class Fit:
             name: getattr(value, "__qualname__", type(value).__name__) if callable(value) else value
             for name, value in sorted(options.items())
         }
-        return hashlib.sha256(repr((self.method.name, self.seed, described)).encode()).hexdigest()
+        return hashlib.sha256(repr((self.route.name, self.seed, described)).encode()).hexdigest()
 
     def sample(self, draws: int, chains: int) -> xr.DataTree:
         """Run the method, and return its answer as ArviZ data."""
-        name, problem = self.method.name, self.problem
-        require_memory(8 * draws * chains * problem.layout.size, f"{draws * chains:,} draws")
+        require_memory(8 * draws * chains * self.problem.layout.size, f"{draws * chains:,} draws")
         result = self.run(draws=draws, chains=chains)
+        name, problem = self.method.name, self.problem
         if isinstance(result, Estimator):
             result = result.answer(problem, draws, chains, self.rng)
         if isinstance(result, Draws):

@@ -60,8 +60,9 @@ class Method:
     @property
     def known_options(self) -> set[str]:
         """Its own options, and the shared ones that apply to it."""
-        simulating = ("simulations", "summary", "table", *ENGINE_OPTIONS)
-        return {*self.defaults, "var_names", *(simulating if self.needs == "simulator" else ())}
+        running = ("simulations", "table", *ENGINE_OPTIONS)
+        shared = {"likelihood": (), "simulator": ("summary", *running), "solver": running}
+        return {*self.defaults, "var_names", *shared[self.needs]}
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Refuse an unknown or missing option, and a switch that is not True or False."""
@@ -94,7 +95,8 @@ def register[F: Callable[..., Any]](
     ----------
     name : str
         What users pass to `sample`.
-    needs : {"likelihood", "simulator"}
+    needs : {"likelihood", "simulator", "solver"}
+        The last is the route of ``emulate``, on which runs give a deterministic solver's outputs.
     evidence : bool
         Whether its `Draws` carry the log evidence.
     trains : bool
@@ -102,7 +104,7 @@ def register[F: Callable[..., Any]](
     tables : bool
         Whether it reads ``problem.table``, and so takes ``table=``, also with ``simulations=0``.
     """
-    if tables and needs != "simulator":
+    if tables and needs == "likelihood":
         raise ValueError("Only a method with needs='simulator' can use tables of runs.")
     one_of("need", needs, get_args(Needs))
     if not isinstance(name, str) or not name or "/" in name or name in _RESERVED:

@@ -12,8 +12,9 @@ import xarray as xr
 from cases import fit, flat
 
 import pymc_scientist as pms
+from pymc_scientist.problem.emulated import SolverProblem
 
-METHODS = pms.methods()
+METHODS = pms.methods().query("needs != 'solver'")  # test_emulate.py has the others
 LIKELIHOOD_FREE = list(METHODS.index[METHODS["needs"] == "simulator"])
 # For each likelihood-free method: a budget, and the approximation error allowed at that budget.
 BUDGETS = {"abc": (40_000, 0.05), "smc_abc": (15_000, 0.05), "lfire": (15_000, 0.1)}
@@ -121,7 +122,8 @@ def test_a_potential_of_the_parameters_multiplies_the_posterior(method):
 
 
 def test_built_in_methods_use_only_what_problem_documents():
-    documented = {k for k, v in vars(pms.Problem).items() if v.__doc__ and k not in ("engine",)}
+    members = vars(pms.Problem) | vars(SolverProblem)
+    documented = {k for k, v in members.items() if v.__doc__ and k not in ("engine",)}
     documented |= {"data", "table", "var_names", "progressbar"}
     package = Path(pms.__file__).parent
     for file in [*package.glob("_methods/*.py"), *package.glob("sequential/*.py")]:

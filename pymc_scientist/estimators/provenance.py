@@ -7,11 +7,14 @@ from typing import Any
 from weakref import WeakSet
 
 import numpy as np
+import pymc as pm
 
 from pymc_scientist.base.archive import stored
-from pymc_scientist.problem.compiled import CompiledModel
-from pymc_scientist.problem.fingerprint import fingerprint_of, settings_digests, source_digest
+from pymc_scientist.problem.compiled import Source
+from pymc_scientist.problem.emulated import SolverProblem
+from pymc_scientist.problem.fingerprint import settings_digests, source_digest
 from pymc_scientist.problem.problem import Problem
+from pymc_scientist.problem.solvers import Solvers
 from pymc_scientist.results.datatree import Spending
 from pymc_scientist.simulation.identity import ACCEPTING, Fingerprint, agree, other_shapes
 from pymc_scientist.simulation.worker import Block, Job, run_chunk
@@ -37,32 +40,32 @@ class Provenance:
 
     @classmethod
     def of(cls, problem: Problem, method: str, seconds: float, spending: Spending) -> "Provenance":
-        fingerprint = problem.fingerprint or fingerprint_of(problem.structure)
+        fingerprint = problem.fingerprint or problem.source.fingerprint()
         self = cls(
             method,
             seconds,
             spending,
             problem.var_names,
-            problem.structure.data_layout.as_matrix(problem.data)[0],
+            problem.structure.data_matrix(problem.data)[0],
             problem.observed,
             problem.summary.is_users,
-            problem.compiled.identity().describe() | {"fingerprint": fingerprint.describe()},
+            problem.source.identity().describe() | {"fingerprint": fingerprint.describe()},
             _libraries(),
             spending.first_run,
         )
-        self._same_prior.add(problem.compiled)
-        self._replayed.add(problem.compiled)
+        self._same_prior.add(problem.source)
+        self._replayed.add(problem.source)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not isinstance(value, WeakSet)}
 
     @cached_property
-    def _same_prior(self) -> WeakSet[CompiledModel]:
+    def _same_prior(self) -> WeakSet[Source]:
         return WeakSet()
 
     @cached_property
-    def _replayed(self) -> WeakSet[CompiledModel]:
+    def _replayed(self) -> WeakSet[Source]:
         return WeakSet()
 
     def require_same_model(self, problem: Problem) -> None:
@@ -70,30 +73,39 @@ class Provenance:
 
         For a model that it has met before, this only reads the simulator's code and settings.
         """
-        if problem.compiled not in self._same_prior:
-            _refuse_for(problem.compiled.identity().difference(self.model))
-            self._same_prior.add(problem.compiled)
+        if problem.source not in self._same_prior:
+            _refuse_for(problem.source.identity().difference(self.model))
+            self._same_prior.add(problem.source)
         self.require_same_simulator(problem)
 
     def require_same_simulator(self, problem: Problem) -> None:
         """Refuse another simulator, whatever the prior. A new model costs one or two replays."""
-        compiled, fingerprint = problem.compiled, fingerprint_of(problem.structure, self.model)
-        _refuse_for(other_shapes(compiled.simulator, self.model))
+        source, fingerprint = problem.source, problem.source.fingerprint(self.model)
+        _refuse_for(other_shapes(source.simulator, self.model))
         if "fingerprint" not in self.model:
             self._require_same_source(problem, fingerprint)
         elif edits := fingerprint.edits(self.model["fingerprint"]):
             _refuse_for(f"its simulator is different, in {edits}", edited=True)
-        elif compiled not in self._replayed:
+        elif source not in self._replayed:
             self._require_same_run(problem, fingerprint)
-        if compiled not in self._replayed:
+        if source not in self._replayed:
             self.model["fingerprint"] = fingerprint.describe()
-            self._replayed.add(compiled)
+            self._replayed.add(source)
+
+    def solver_problem(self, model: pm.Model) -> SolverProblem:
+        """The problem of a model whose solvers have the outputs that the emulated ones had."""
+        solvers = Solvers(model, self.var_names)
+        layout = solvers.layout({name: shape for name, shape, _ in self.model["outputs"]})
+        if layout is None or not solvers.each:
+            _refuse_for("its solvers have other outputs")
+        assert layout is not None
+        return SolverProblem(solvers, layout)
 
     def accept_edit(self, problem: Problem) -> None:
         """Take the model's present simulator as the one that made the training runs."""
         identity, fingerprint = (
-            problem.compiled.identity(),
-            fingerprint_of(problem.structure, self.model),
+            problem.source.identity(),
+            problem.source.fingerprint(self.model),
         )
         _refuse_for(identity.difference(self.model))
         self.model |= {"source": identity.source, "fingerprint": fingerprint.describe()}
@@ -101,7 +113,7 @@ class Provenance:
 
     def _require_same_source(self, problem: Problem, fingerprint: Fingerprint) -> None:
         """For files that hold no fingerprint, but only a coarse digest of the code."""
-        structure, simulator = problem.structure, problem.compiled.simulator
+        structure, simulator = problem.structure, problem.source.simulator
         for name, digest in settings_digests(structure).items():
             if f"the pm.Data {name!r}" in fingerprint.items and digest != self.model[
                 "settings"
@@ -121,7 +133,7 @@ class Provenance:
         if self.witness is None or self.spending.first_run_seconds > _LONGEST_REPLAY:
             return False
         seed, theta, outputs = self.witness
-        job = Job(problem.compiled.simulator, seed, (), fingerprint.code)
+        job = Job(problem.source.simulator, seed, (), fingerprint.code)
         usual = outputs if self.spending.first_outputs is None else self.spending.first_outputs
 
         def replay() -> np.ndarray | None:

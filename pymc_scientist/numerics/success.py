@@ -55,4 +55,8 @@ class SuccessModel:
 
     def log_chance(self, x: np.ndarray) -> np.ndarray:
         """Map (n, d) to (n,)."""
-        return log_expit(self._features(x, self.bumps) @ self.coefficients + self.intercept)
+        return log_expit(self.log_odds(x))
+
+    def log_odds(self, x: np.ndarray) -> np.ndarray:
+        """Map (n, d) to (n,)."""
+        return self._features(x, self.bumps) @ self.coefficients + self.intercept

@@ -1,7 +1,8 @@
 """The functions of a model, each built on first use and kept until the model changes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,6 +16,7 @@ from pymc_scientist.problem.densities import LogDensity
 from pymc_scientist.problem.experiment import Experiment
 from pymc_scientist.problem.fingerprint import (
     array_digest,
+    fingerprint_of,
     identity_of,
 )
 from pymc_scientist.problem.gaps import as_real
@@ -22,18 +24,36 @@ from pymc_scientist.problem.linearity import whitened_residuals
 from pymc_scientist.problem.prior import Prior
 from pymc_scientist.problem.simulator import ModelSimulator
 from pymc_scientist.problem.structure import Structure, shared_inputs
-from pymc_scientist.simulation.identity import Identity
+from pymc_scientist.simulation.identity import Fingerprint, Identity
 
 
-class CompiledModel:
-    """The prior, likelihood and simulator of one snapshot of a model."""
+class Source:
+    """Where runs come from, and what stores and saved estimators know it by."""
 
-    def __init__(self, structure: Structure) -> None:
-        self.structure = structure
+    structure: Structure
 
     @cached_property
     def prior(self) -> Prior:
         return Prior(self.structure)
+
+    @cached_property
+    def simulator(self) -> ModelSimulator:
+        raise NotImplementedError
+
+    def identity(self) -> Identity:
+        """What stores and saved estimators remember of the model."""
+        return identity_of(self.structure, self.prior, self.simulator)
+
+    def fingerprint(self, earlier: Mapping[str, Any] | None = None) -> Fingerprint:
+        """The simulator's code and settings as they are now."""
+        return fingerprint_of(self.structure, earlier)
+
+
+class CompiledModel(Source):
+    """The prior, likelihood and simulator of one snapshot of a model."""
+
+    def __init__(self, structure: Structure) -> None:
+        self.structure = structure
 
     @cached_property
     def likelihood(self) -> LogDensity:
@@ -104,10 +124,6 @@ class CompiledModel:
     @cached_property
     def experiment(self) -> Experiment:
         return Experiment(self.structure)
-
-    def identity(self) -> Identity:
-        """What stores and saved estimators remember of this model."""
-        return identity_of(self.structure, self.prior, self.simulator)
 
 
 _COMPILED: WeakKeyDictionary[pm.Model, tuple[object, dict[object, CompiledModel]]] = (

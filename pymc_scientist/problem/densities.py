@@ -18,15 +18,19 @@ _VALUES_AT_ONCE = 2**18
 
 
 class LogDensity:
-    """The summed log density of ``variables``, plus ``potentials``, given the parameters."""
+    """The summed log density of ``variables``, plus ``potentials``, given the parameters.
+
+    The variables in ``given`` are not computed: each call brings a batch of their values.
+    """
 
     def __init__(
         self,
         structure: Structure,
         variables: Sequence[Variable],
         potentials: Sequence[Variable] = (),
+        given: Sequence[Variable] = (),
     ) -> None:
-        known = [*structure.parameters, *structure.observed]
+        known = [*structure.parameters, *structure.observed, *given]
         total, values = log_density_graph(known, variables, potentials)
         for gaps, prior in working_priors(structure.parameters, structure.data).items():
             # What the prior gains the likelihood loses, so that their product is the model's.
@@ -36,14 +40,16 @@ class LogDensity:
             if gaps.owner.outputs[0] in variables:
                 total -= term
         self._function = BatchedFunction(
-            [values[rv] for rv in structure.parameters],
+            [values[variable] for variable in (*structure.parameters, *given)],
             [total],
             fixed=[values[rv] for rv in structure.observed],
         )
-        self._layout = structure.layout
+        self._layout, self.has_black_box = structure.layout, self._function.has_black_box
         self._rows = max(16, _VALUES_AT_ONCE // (self._layout.size + structure.data_layout.size))
 
-    def __call__(self, theta: np.ndarray, data: Mapping[str, np.ndarray]) -> np.ndarray:
+    def __call__(
+        self, theta: np.ndarray, data: Mapping[str, np.ndarray], given: Sequence[np.ndarray] = ()
+    ) -> np.ndarray:
         """Map (n, parameters) to (n,). A density that is undefined counts as zero."""
         result = np.full(len(theta), -np.inf)
         valid = np.flatnonzero(
@@ -51,6 +57,6 @@ class LogDensity:
         )
         for start in range(0, len(valid), self._rows):
             rows = valid[start : start + self._rows]
-            values = self._layout.unpack(theta[rows]).values()
+            values = [*self._layout.unpack(theta[rows]).values(), *(a[rows] for a in given)]
             result[rows] = self._function(len(rows), *values, *data.values())[0]
         return np.where(np.isfinite(result), result, -np.inf)

@@ -12,8 +12,8 @@ import pymc as pm
 from pymc_scientist.base.layout import Layout
 from pymc_scientist.base.progress import Advance, progress_bar
 from pymc_scientist.errors import UnsupportedModel
-from pymc_scientist.problem.compiled import compile_model
-from pymc_scientist.problem.fingerprint import array_digest, fingerprint_of
+from pymc_scientist.problem.compiled import Source, compile_model
+from pymc_scientist.problem.fingerprint import array_digest
 from pymc_scientist.problem.forward_start import require_forward_start
 from pymc_scientist.problem.prior import PriorStream
 from pymc_scientist.problem.reach import require_data_in_reach
@@ -24,9 +24,10 @@ from pymc_scientist.problem.table import read_table
 from pymc_scientist.problem.trials import independent_trials
 from pymc_scientist.simulation.engine import Engine, Runs
 from pymc_scientist.simulation.identity import Fingerprint
+from pymc_scientist.simulation.seeds import WatchedRun, check_randomness
 from pymc_scientist.simulation.setup import Call, EngineOptions, open_engine
 
-Needs = Literal["likelihood", "simulator"]
+Needs = Literal["likelihood", "simulator", "solver"]
 _FAIR_TRIAL = 20  # prior runs, after which a method cannot go on if all have failed
 _ALL_ALIKE = 100  # prior runs, after which it cannot go on if all have one summary
 
@@ -72,6 +73,7 @@ class Problem:
         self.users_model, self.needs, self.progressbar = model, needs, progressbar
         self.var_names = [var_names] if isinstance(var_names, str) else list(var_names or ())
         self.compiled = compile_model(model, self.var_names, needs == "simulator")
+        self.source: Source = self.compiled
         self.structure = self.compiled.structure
         self.data = self.structure.data
         if not self.data and not self.structure.potentials:
@@ -261,6 +263,11 @@ class Problem:
         """How many more runs the budget allows."""
         return self.engine.remaining
 
+    @property
+    def workers(self) -> int:
+        """How many runs can be made at once."""
+        return self.engine.workers
+
     def table_from_prior(self, method: str) -> Runs | None:
         """`table`, for a method that needs prior draws; refuses a table from elsewhere."""
         if self.table is not None and self.table.proposal != "prior":
@@ -355,28 +362,28 @@ class Problem:
         self, options: EngineOptions, *, seed: int, budget: int | None, method: str, key: str
     ) -> Iterator[Engine]:
         """Open the simulator for the length of one call of a method."""
-        prior, simulator, call = self.compiled.prior, self.compiled.simulator, None
+        prior, simulator, call = self.source.prior, self.source.simulator, None
         key += array_digest(self.observed)
         if self.table is not None:
             key += array_digest(self.table.theta) + array_digest(
                 np.nan_to_num(self.table.summaries)
             )
         require_sensitive_summary(self.summary, self.structure.data_layout, self.data)
-        self.fingerprint = fingerprint_of(self.structure)
+        self.fingerprint = self.source.fingerprint()
         if options.store is not None:
             data = array_digest(self.structure.data_matrix(self.data))
-            call = Call(self.compiled.identity(), key, method, data)
+            call = Call(self.source.identity(), key, method, data)
         with open_engine(
             simulator,
-            self.summary,
+            self._summarise,
             options,
             seed=seed,
             budget=budget,
             progressbar=self.progressbar,
             call=call,
             fingerprint=self.fingerprint,
+            check_watched=self._check_watched,
         ) as self._engine:
-            self._engine.missing = self.structure.missing
             self._prior_stream = PriorStream(
                 prior, self._engine.ledger.seed, simulator.has_black_box
             )
@@ -384,11 +391,21 @@ class Problem:
                 if self.table is not None:
                     self._engine.count(self.table, charged=False)
                     self._engine.require_success()
-                    if budget == 0:
-                        self._require_variation(_FAIR_TRIAL)
-                        require_data_in_reach(self.table, self.observed)
+                self._prepare(self._engine)
                 yield self._engine
                 self._engine.require_success()
                 self._require_variation(_FAIR_TRIAL)
             finally:
                 self._engine = None
+
+    def _summarise(self, outputs: np.ndarray) -> np.ndarray:
+        return self.summary(outputs)
+
+    def _check_watched(self, first: WatchedRun, second: WatchedRun) -> None:
+        check_randomness(first, second)
+
+    def _prepare(self, engine: Engine) -> None:
+        engine.missing = self.structure.missing
+        if self.table is not None and engine.budget == 0:
+            self._require_variation(_FAIR_TRIAL)
+            require_data_in_reach(self.table, self.observed)

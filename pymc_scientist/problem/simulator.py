@@ -34,6 +34,8 @@ class ModelSimulator:
         if values is None:
             return np.full((len(theta), self.outputs.size), np.nan)
         for slot, value in zip(self.outputs.slots, values, strict=True):
+            if value.shape[1:] != slot.shape and value.size and not np.isfinite(value).any():
+                return np.full((len(theta), self.outputs.size), np.nan)  # one NaN for a failure
             if value.shape[1:] != slot.shape:
                 raise UnsupportedModel(
                     f"The model simulates {slot.name!r} with shape {value.shape[1:]}, "

@@ -1,6 +1,7 @@
 """Which variables of a model are parameters, which are data, and what shapes they have."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants
+from pymc.distributions.simulator import SimulatorRV
 from pymc.pytensorf import extract_obs_data
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile import SharedVariable
@@ -37,6 +39,15 @@ from pymc_scientist.problem.variables import (
 __all__ = ["Structure", "can_draw", "has_density", "require_draws", "shared_inputs"]
 
 LIKELIHOOD_FREE = "Use a likelihood-free method, such as 'npe', 'bolfi' or 'smc_abc'."
+_LISTS_OF_VARIABLES = (
+    "free",
+    "observed",
+    "potentials",
+    "unobserved",
+    "incomplete",
+    "parameters",
+    "reported",
+)
 
 
 class Structure:
@@ -59,7 +70,11 @@ class Structure:
     ) -> None:
         model = tensor_model(model)
         require_explicit_inputs(model)
-        copies, with_gaps = rejoin(model, split_variables(model) if simulate_latents else [])
+        # A black box cannot be called for a part of its output.
+        splits = [
+            s for s in split_variables(model) if simulate_latents or _is_simulator(s.observed)
+        ]
+        copies, with_gaps = rejoin(model, splits)
         free = {rv: copies[rv] for rv in model.free_RVs if rv in copies}
         observed = {rv: copies[rv] for rv in model.observed_RVs}
         self.free, self.observed = list(free.values()), list(observed.values())
@@ -83,6 +98,20 @@ class Structure:
                     f"{variable.name!r} depends on missing values or unnamed noise, which are "
                     "simulated and not inferred. Leave it out of `var_names`."
                 )
+
+    def with_variables(self, copies: Mapping[Variable, Variable]) -> "Structure":
+        """The same structure over a copy of the graph."""
+        new = copy(self)
+        for name, value in vars(Structure).items():
+            if isinstance(value, cached_property):
+                vars(new).pop(name, None)
+        for old, variable in copies.items():
+            variable.name = old.name
+        for name in _LISTS_OF_VARIABLES:
+            setattr(new, name, [copies[variable] for variable in getattr(self, name)])
+        new.transforms = {copies[rv]: value for rv, value in self.transforms.items()}
+        new._observations = {copies[rv]: value for rv, value in self._observations.items()}
+        return new
 
     def free_above(self, variables: Iterable[Variable]) -> list[Variable]:
         """The free variables among ``variables`` and their ancestors, in the model's order."""
@@ -171,6 +200,8 @@ class Structure:
     def data_matrix(self, observed: Any) -> np.ndarray:
         """Data sets, given by name or as the one observed array, as a matrix (n, outputs)."""
         layout, observed = self.data_layout, self._by_name(observed)
+        if not self.observed and not observed:  # Potentials hold the data
+            return np.empty((1, 0))
         for name in observed:
             one_of("observed variable", name, layout.names)
         matrix = layout.as_matrix(observed)
@@ -297,6 +328,10 @@ class Structure:
                 "which a simulation would hold fixed. Write the dependence with `pm.AR` or a "
                 "`scan`, or use a method with a likelihood: 'nuts' or 'tempered'."
             )
+
+
+def _is_simulator(rv: Variable) -> bool:
+    return isinstance(rv.owner.op, SimulatorRV)
 
 
 def shared_inputs(model: pm.Model) -> list[SharedVariable]:

@@ -27,7 +27,7 @@ class Summary:
         self._function = function or _default_summary(structure)
         self.is_users = function is not None
         self.is_raw = self._function is None
-        self.size = self._apply(self._layout.as_matrix(structure.data)).shape[1]
+        self.size = self._apply(structure.data_matrix(structure.data)).shape[1]
         if self._function is None:
             self.labels = list(compress(self._layout.labels, ~structure.missing))
         else:

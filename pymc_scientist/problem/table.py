@@ -24,13 +24,13 @@ _VALUES_TESTED = 2**21
 
 def read_table(table: Any, model: pm.Model, compiled: CompiledModel, summary: Summary) -> Runs:
     """A table's runs inside the prior's support, shuffled, with where they came from."""
-    structure, values = compiled.structure, _by_name(table)
+    structure, values = compiled.structure, by_name(table)
     if structure.below_data:
         raise UnsupportedModel(
             f"The prior of {structure.below_data[0].name!r} depends on the observed data, which a "
             "table's runs did not hold fixed. Leave it out of `var_names`."
         )
-    matrix = _matrix(values, structure.layout, structure.data_layout)
+    matrix = table_matrix(values, structure.layout, structure.data_layout)
     theta, outputs = np.hsplit(matrix, [structure.layout.size])
     possible = np.isfinite(theta).all(1)
     if np.any(theta[possible][:, structure.layout.is_integer] % 1):
@@ -50,7 +50,7 @@ def read_table(table: Any, model: pm.Model, compiled: CompiledModel, summary: Su
     return Runs(theta, summaries, "table", np.full(len(theta), np.nan), gaps)
 
 
-def _by_name(table: Any) -> Any:
+def by_name(table: Any) -> Any:
     """Something with the variables' names as keys, without a store's pending runs."""
     if isinstance(table, Store):
         table = table.to_xarray()
@@ -83,7 +83,7 @@ def _by_name(table: Any) -> Any:
     return table
 
 
-def _matrix(values: Any, *layouts: Layout) -> np.ndarray:
+def table_matrix(values: Any, *layouts: Layout) -> np.ndarray:
     """The columns of some layouts side by side, with a row for each run."""
     slots = [slot for layout in layouts for slot in layout.slots]
     layout = Layout(slots, layouts[0].dims, layouts[0].coords)
@@ -140,7 +140,9 @@ def _require_prior_latents(
     names = [rv.name for rv in (*latents, *(structure.parameters if follows else ()))]
     wider = compile_model(model, names, simulate_latents=True)
     # The parameters come first only so that the rows are in the same order as before.
-    theta = _matrix(values, structure.layout, wider.structure.layout)[rows, structure.layout.size :]
+    theta = table_matrix(values, structure.layout, wider.structure.layout)[
+        rows, structure.layout.size :
+    ]
     if culprit := _departure(theta, wider):
         raise ValueError(
             f"In the table, {culprit} did not come from the prior, so the variables that "

@@ -1,5 +1,6 @@
 """The places where chunks of runs can go, behind one small interface."""
 
+import io
 import os
 import sys
 import threading
@@ -9,6 +10,7 @@ from typing import Any
 import cloudpickle
 import loky
 import psutil
+from pytensor.compile.ops import FromFunctionOp
 
 from pymc_scientist.simulation.worker import Block, Job, install, run_chunk, run_remotely
 
@@ -27,6 +29,10 @@ class Backend:
     def capacity(self) -> int:
         """How many chunks can run at once."""
         return 1
+
+    def workers(self) -> int:
+        """How many of those are known to run side by side, and not to wait in a queue."""
+        return self.capacity()
 
     def submit(self, blocks: list[Block], with_job: bool) -> Future:
         """A future of a `Report`, or of None if the worker must first be sent the job."""
@@ -120,6 +126,9 @@ class UsersExecutor(Backend):
     def capacity(self) -> int:
         return getattr(self._executor, "_max_workers", None) or 256
 
+    def workers(self) -> int:
+        return getattr(self._executor, "_max_workers", None) or 1
+
     def submit(self, blocks: list[Block], with_job: bool) -> Future:
         if self._payload is None:
             return self._executor.submit(run_chunk, self.job, blocks, self.time_slice, True)
@@ -136,6 +145,9 @@ class DaskCluster(UsersExecutor):
     def __init__(self, job: Job, client: Any) -> None:
         super().__init__(job, client.get_executor(pure=False))
         self._client = client
+
+    def workers(self) -> int:
+        return self.capacity()
 
     def capacity(self) -> int:
         return sum(self._client.nthreads().values())
@@ -156,14 +168,26 @@ def _shares_process() -> bool:
     return sum(worker.state.nthreads for worker in workers) != 1
 
 
+class _Pickler(cloudpickle.Pickler):
+    """Sends a ``wrap_py`` function by value. PyTensor's way, by name, fails for a notebook's."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not FromFunctionOp:
+            return super().reducer_override(value)
+        function, infer_shape = value._FromFunctionOp__fn, value._FromFunctionOp__infer_shape
+        return FromFunctionOp, (function, value.itypes, value.otypes, infer_shape)
+
+
 def _pickled(job: Job) -> bytes:
+    buffer = io.BytesIO()
     try:
-        return cloudpickle.dumps(job)
+        _Pickler(buffer).dump(job)
     except Exception as error:
         raise ValueError(
             f"The simulator cannot be sent to another process ({error}). Open files, locks and "
             "connections inside it rather than around it, or run it with `cores=1`."
         ) from error
+    return buffer.getvalue()
 
 
 def choose_backend(job: Job, cores: int, executor: Any, timeout: float | None) -> Backend:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pymc_scientist.errors import SimulatorError, UnsupportedModel
 from pymc_scientist.simulation.backends import Backend
-from pymc_scientist.simulation.seeds import block_seed
+from pymc_scientist.simulation.seeds import WATCHED_RUNS, block_seed
 from pymc_scientist.simulation.worker import Block, Report
 
 ATTEMPTS = 3
@@ -33,6 +33,7 @@ class Dispatcher:
     def __init__(self, backend: Backend, timeout: float | None) -> None:
         self.backend, self.timeout = backend, timeout
         self.retried = 0
+        self.started = 0  # runs, whether or not they finished
         self._seconds_a_block = backend.time_slice
         self._workers, self._counted, self._staffed = 0, -_POLL, 0.0
         self._todo: deque[Block] = deque()
@@ -45,7 +46,9 @@ class Dispatcher:
             while self._todo or self._running:
                 self._count_workers()
                 while self._todo and len(self._running) < max(1, self._workers):
-                    self._submit(self._next_chunk(), with_job=False)
+                    following = self._next_chunk()
+                    self.started += sum(len(block.theta) for block in following)
+                    self._submit(following, with_job=False)
                 for future in wait(self._running, _POLL, FIRST_COMPLETED).done:
                     self._collect(future, receive)
                 self._enforce_timeout()
@@ -70,6 +73,8 @@ class Dispatcher:
 
     def _next_chunk(self) -> list[Block]:
         blocks = [self._todo.popleft()]
+        if blocks[0].run < WATCHED_RUNS:  # what it shows may end the call
+            return blocks
         count = min(
             self.backend.time_slice / self._seconds_a_block,
             len(self._todo) / max(1, self._workers) + 1,

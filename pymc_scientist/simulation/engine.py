@@ -123,6 +123,7 @@ class Engine:
         self.tally = Tally()
         self.missing = np.zeros(simulator.outputs.size, bool)  # outputs that the data lack
         self.note_altered: Callable[[set[str]], None] = lambda items: None
+        self.check_watched: Callable[..., None] = check_randomness
         self._width = summarise(np.empty((0, simulator.outputs.size))).shape[1]
         self._watched: dict[int, WatchedRun] = {}
 
@@ -130,6 +131,11 @@ class Engine:
     def remaining(self) -> int:
         """Runs left in the budget."""
         return 2**62 if self.budget is None else max(0, self.budget - self.tally.charged)
+
+    @property
+    def workers(self) -> int:
+        """How many runs can be made at once, as far as is known."""
+        return 1 if self.dispatcher is None else max(1, self.dispatcher.backend.workers())
 
     def admit(self, count: int) -> None:
         """Refuse a request that passes the budget or the free memory."""
@@ -222,14 +228,14 @@ class Engine:
             if block.run not in report.snapshots or block.run in self._watched:
                 continue
             self._watched[block.run] = WatchedRun(
-                block.theta, outputs, *report.snapshots[block.run]
+                block.theta, outputs[:, ~self.missing], *report.snapshots[block.run]
             )
             if block.run == 0:
                 self.tally.first_run = (self.ledger.seed, block.theta, outputs)
                 self.tally.first_run_seconds = seconds
             watched = list(self._watched.values())
-            if len(watched) == WATCHED_RUNS and all(np.isfinite(w.outputs).all() for w in watched):
-                check_randomness(*watched)
+            if len(watched) == WATCHED_RUNS:
+                self.check_watched(*watched)
 
     def count(self, runs: Runs, charged: bool) -> None:
         """Add runs to the tally, and if ``charged`` to what the budget has paid for."""

@@ -73,6 +73,13 @@ def take_inventory(code: Mapping[str, Any], state: Collection[str] = ()) -> Inve
     return _Walk(state).run(code.items())
 
 
+def names_mentioned(code: Mapping[str, Any]) -> set[str]:
+    """The names and strings in some callables, and in the user's code that they refer to."""
+    walk = _Walk(())
+    walk.run(code.items())
+    return walk.mentioned
+
+
 def value_digest(value: Any) -> str:
     """One digest of a value and all that it holds."""
     return text_digest(*take_inventory({"": value}).values())
@@ -161,7 +168,7 @@ class _Walk:
         self._todo: deque[tuple[str, Any, int]] = deque()
         self._seen: dict[int, tuple[str, Any]] = {}
         self._depth = 0
-        self._mentioned: set[str] = set()
+        self.mentioned: set[str] = set()
         self._waiting: list[tuple[str, dict[str, Any], int]] = []  # attributes not yet mentioned
         self._strings: dict[str, str] = {}  # text in the code -> the function that has it
         self._folders: dict[str, str] = {}
@@ -188,12 +195,12 @@ class _Walk:
             self._todo.append((name, value, self._depth + 1))
 
     def _release_mentioned(self) -> None:
-        reflects = not self._mentioned.isdisjoint(_REFLECTION)
+        reflects = not self.mentioned.isdisjoint(_REFLECTION)
         for owner, attributes, depth in self._waiting:
             self._depth = depth
             for name in sorted(attributes):
                 plain = name.partition("@")[0]
-                if reflects or plain in self._mentioned or plain.startswith("__"):
+                if reflects or plain in self.mentioned or plain.startswith("__"):
                     self.items[owner] = text_digest(self.items[owner], name)
                     self._follow(f"{owner}.{name}", attributes.pop(name))
 
@@ -324,7 +331,7 @@ class _Walk:
                     self._follow(f"{name}.{variable}", item)
             return _library_name(function.__module__, function.__name__)
         reading, namespace = read_code(code), function.__globals__
-        self._mentioned |= reading.names
+        self.mentioned |= reading.names
         references |= {k: namespace[k] for k in reading.globals if k in namespace}
         if "__file__" in references:  # it leads to the files beside the script
             self._folders[f"{name}.__file__"] = os.path.dirname(references.pop("__file__"))

@@ -4,7 +4,7 @@ import hashlib
 import pickle
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +12,13 @@ from typing import Any
 import numpy as np
 
 from pymc_scientist.errors import UnsupportedModel, warn
+from pymc_scientist.simulation.inventory import names_mentioned
 
 WATCHED_RUNS = 2  # the first runs are made singly, and their use of randomness is observed
 _STAND_IN = np.random.PCG64(0)
+_USE_RNG = "Draw from the `rng` that it is given, or pass on a seed: `rng.integers(2**31)`."
+_SEEDING = {"default_rng", "RandomState", "Generator", "Random", "PRNGKey"}
+_SEEDING |= {"seed", "manual_seed", "set_seed", "random_state"}
 
 
 def block_seed(seed: int, run: int) -> int:
@@ -83,23 +87,75 @@ class WatchedRun:
     after: Snapshot
 
 
-def check_randomness(first: WatchedRun, second: WatchedRun) -> None:
-    """Refuse a simulator that fixes its seed; warn of one whose runs cannot be repeated."""
-    advice = "Draw from the `rng` that it is given, or pass on a seed: `rng.integers(2**31)`."
+class LacksNoise(UnsupportedModel):
+    """A simulator gave one output twice, and drew no random number."""
+
+
+class HasNoise(UnsupportedModel):
+    """A solver that was to be emulated is not deterministic."""
+
+
+def _require_no_global_seed(first: WatchedRun, second: WatchedRun) -> None:
     if any(a == b for a, b in zip(first.after.shared, second.after.shared, strict=False)):
         raise UnsupportedModel(
-            f"The simulator fixes the global seed, so every run has the same noise. {advice}"
+            f"The simulator fixes the global seed, so every run has the same noise. {_USE_RNG}"
         )
-    if first.before != first.after or second.before != second.after:
+
+
+def _drew(*runs: WatchedRun) -> bool:
+    return any(run.before != run.after for run in runs)
+
+
+def check_randomness(first: WatchedRun, second: WatchedRun) -> None:
+    """Refuse a simulator that fixes its seed; warn of one whose runs cannot be repeated."""
+    if not (np.isfinite(first.outputs).all() and np.isfinite(second.outputs).all()):
+        return
+    _require_no_global_seed(first, second)
+    if _drew(first, second):
         return
     repeated = np.array_equal(first.theta, second.theta)
     # Counts can agree by chance, but two draws of a continuous output cannot.
     if repeated and np.array_equal(first.outputs, second.outputs) and np.any(first.outputs % 1):
-        raise UnsupportedModel(
+        raise LacksNoise(
             "The simulator gave the same output twice and ignored its `rng`: it fixes its own "
-            f"seed, or has no noise, so the posterior would be too narrow. {advice}"
+            f"seed, or has no noise, so the posterior would be too narrow. {_USE_RNG} If it has "
+            "no noise, give the size of the error as `epsilon`, and use 'emulate'."
         )
     warn(
         "The simulator ignores its `rng`, so `random_seed` cannot repeat its runs. If it fixes "
-        f"its own seed, the posterior is too narrow. {advice}"
+        f"its own seed, the posterior is too narrow. {_USE_RNG} If it has no noise, use 'emulate'."
     )
+
+
+def check_no_noise(first: WatchedRun, second: WatchedRun, code: Mapping[str, Any]) -> None:
+    """Refuse to emulate a solver that has noise, or a simulator's ``code`` that sets a seed.
+
+    Under a fixed seed a simulator is a smooth function like any solver, so only its code can tell.
+    """
+    require_repeated(
+        np.vstack([first.theta, second.theta]), np.vstack([first.outputs, second.outputs])
+    )
+    if not code:
+        return  # any solver may draw, say for a starting vector, if its result is the same
+    _require_no_global_seed(first, second)
+    if _drew(first, second):
+        raise HasNoise("The simulator draws random numbers, so it cannot be emulated. Use 'auto'.")
+    if seeding := sorted(_SEEDING & names_mentioned(code)):
+        raise UnsupportedModel(
+            f"The simulator ignores its `rng`, and its code names `{seeding[0]}`: either it fixes "
+            f"its own seed, or it has no noise. {_USE_RNG} If it has no noise, make its fixed "
+            "random numbers once, outside it, or wrap it with `pytensor.wrap_py`."
+        )
+
+
+def require_repeated(theta: np.ndarray, outputs: np.ndarray) -> None:
+    """Refuse two runs (2, ...) at the same parameters that differ by more than rounding."""
+    finite = np.isfinite(outputs).all(0)
+    if not np.array_equal(*theta) or not finite.any():
+        return
+    first, second = outputs[:, finite]
+    if not np.allclose(first, second, rtol=1e-6, atol=1e-9 * np.median(abs(first))):
+        raise HasNoise(
+            "The solver gave two different outputs for the same parameters, so it has noise and "
+            "cannot be emulated. Use 'auto'."
+        )

@@ -20,6 +20,7 @@ from pymc_scientist.simulation.dispatch import Dispatcher
 from pymc_scientist.simulation.engine import Engine
 from pymc_scientist.simulation.identity import Fingerprint, Identity, refuse, verify_simulator
 from pymc_scientist.simulation.ledger import Ledger, StoredLedger
+from pymc_scientist.simulation.seeds import check_randomness
 from pymc_scientist.simulation.store import DATABASE, Store
 from pymc_scientist.simulation.worker import Job, Simulator
 
@@ -55,11 +56,16 @@ class EngineOptions:
     def is_external(self) -> bool:
         return isinstance(self.executor, str) and self.executor == "external"
 
-    def stored_seed(self) -> int | None:
-        """The seed of the store's first call, which lets a call without a seed resume."""
+    def existing_store(self) -> Store | None:
+        """The store, if an earlier call has made it."""
         if self.store is None or not (Path(self.store) / DATABASE).exists():
             return None
-        return Store(self.store).about["seed"]
+        return Store(self.store)
+
+    def stored_seed(self) -> int | None:
+        """The seed of the store's first call, which lets a call without a seed resume."""
+        store = self.existing_store()
+        return None if store is None else store.about["seed"]
 
 
 @dataclass
@@ -83,10 +89,12 @@ def open_engine(
     progressbar: bool,
     call: Call | None = None,
     fingerprint: Fingerprint | None = None,
+    check_watched: Callable[..., None] = check_randomness,
 ) -> Iterator[Engine]:
     """An engine whose workers, lock and progress bar are released on leaving.
 
     ``fingerprint`` learns which of its items the runs alter. A store needs it, and a ``call``.
+    ``check_watched`` judges the first two runs of a black box.
     """
     with ExitStack() as stack:
         store = None
@@ -104,6 +112,7 @@ def open_engine(
             dispatcher = Dispatcher(stack.enter_context(closing(backend)), options.timeout)
         advance = stack.enter_context(progress_bar("Simulating", budget, progressbar))
         engine = Engine(simulator, summarise, Ledger(seed), dispatcher, budget, advance)
+        engine.check_watched = check_watched
         if store is not None and call is not None and fingerprint is not None:
             engine.note_altered = fingerprint.state.update
             replay = engine.replay if dispatcher and budget != 0 else None
@@ -138,6 +147,12 @@ def store_lock(path: Path) -> Iterator[None]:
         except OSError as error:
             raise StoreError(f"A store must be a folder that can be written: {error}") from error
         yield
+
+
+def discard_new_store(path: str | os.PathLike[str]) -> None:
+    """Remove the database that this very call has made, and found to be of the wrong kind."""
+    with store_lock(Path(path)):
+        (Path(path) / DATABASE).unlink()
 
 
 def _store_of(path: Path, identity: Identity, seed: int) -> Store:
