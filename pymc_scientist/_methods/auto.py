@@ -7,13 +7,17 @@ round is first held out, and gives the weights w_k.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pymc_scientist.estimators.estimator import Estimator
+from pymc_scientist.estimators.hierarchy import HierarchyEstimator
 from pymc_scientist.estimators.likelihood import LikelihoodEstimator
+from pymc_scientist.hierarchy.inputs import SimulatorInputs
+from pymc_scientist.hierarchy.training import MOST_TO_TEMPER, Attempt, learn_groups, output_index
 from pymc_scientist.learning.ensemble import Ensemble
 from pymc_scientist.learning.gaussian_process import SyntheticLikelihoodLearner
 from pymc_scientist.learning.plugins import with_outside_learners
@@ -25,14 +29,14 @@ from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import find_method, register
 from pymc_scientist.results.datatree import Draws
 from pymc_scientist.samplers.surrogate import check_sampler
-from pymc_scientist.sequential.arrays import spec_of, total_runs
+from pymc_scientist.sequential.arrays import SideTerms, spec_of, total_runs
 from pymc_scientist.sequential.learners import likelihood_learners
 from pymc_scientist.sequential.loop import Outcome, run_rounds
 from pymc_scientist.sequential.proposals import TemperedPosterior
 from pymc_scientist.sequential.schedule import default_rounds, first_runs, round_totals
+from pymc_scientist.simulation.engine import Runs
 
 _FEWEST_TO_VALIDATE = 75  # runs
-_MOST_TO_TEMPER = 30  # parameters
 
 
 @register("auto", needs="simulator", evidence=True, trains=True, tables=True)
@@ -49,7 +53,8 @@ def auto(
     """Fits several likelihoods to the same runs, and lets held-out runs weigh them.
 
     Its record has the ``choice`` and the ``reason``. It gives evidence where it has learned a
-    likelihood of the raw data.
+    likelihood of the raw data. For a hierarchy whose groups the runs show to be independent, it
+    learns one group's likelihood and samples with NUTS.
 
     Parameters
     ----------
@@ -63,10 +68,24 @@ def auto(
     network = Recipe("auto", "autoregressive", device=device, curved=True)
     posterior = PosteriorLearner(Recipe("auto", "mixture", embedding, device=device).check())
     check_sampler(sampler)
+    is_default = not learners and embedding is None and sampler == "tempered"
+    attempt = _try_groups(problem, simulations, rng, device) if is_default else None
+    if attempt is not None and attempt.likelihood is not None:
+        return HierarchyEstimator(
+            likelihood=attempt.likelihood,
+            trained=attempt.trained,
+            terms=SideTerms(attempt.success),
+            notes={"choice": "groups", "reason": attempt.reason},
+        )
+    no_groups = {}
+    if attempt is not None:
+        problem, simulations = _with_runs(problem, attempt), problem.simulations_left
+        no_groups = {"groups": f"They were not learned one by one, as {attempt.reason}."}
     other = None if learners else _only_method(problem, total_runs(problem, simulations))
     if other is not None:
         options = {"rng": rng, "embedding": embedding, "device": device, "sampler": sampler}
-        return _hand_over(problem, *other, options | {"simulations": simulations})
+        decision = {"choice": other[0], "reason": other[1], **no_groups}
+        return _hand_over(problem, decision, options | {"simulations": simulations})
 
     spec = spec_of(problem, simulations)
     totals = round_totals(problem, simulations, default_rounds(simulations))
@@ -79,8 +98,32 @@ def auto(
 
     weights = np.array([outcome.validation.weights.get(name, 1.0) for name in outcome.fits])
     ensemble = Ensemble(outcome.fits, weights / weights.sum())
-    notes = _record(ensemble, outcome)
+    notes = _record(ensemble, outcome) | no_groups
     return LikelihoodEstimator.after(outcome, ensemble, rng, sampler=sampler, notes=notes)
+
+
+def _try_groups(
+    problem: Problem, simulations: int, rng: np.random.Generator, device: str
+) -> Attempt | None:
+    """Learn one group's likelihood, if the model is a hierarchy or too large to temper."""
+    index, inputs = output_index(problem), SimulatorInputs(problem)
+    if index is None or total_runs(problem, simulations) < _FEWEST_TO_VALIDATE:
+        return None
+    is_wanted = inputs.has_group_effects or problem.layout.size > MOST_TO_TEMPER
+    if not (is_wanted and inputs.has_groups and inputs.has_gradient and problem.prior_has_density):
+        return None
+    return learn_groups(inputs, index, rng, device)
+
+
+def _with_runs(problem: Problem, attempt: Attempt) -> Problem:
+    """The runs of a failed attempt become a table. Those that were aimed are of no use to "npe"."""
+    history, problem = attempt.history, copy(problem)
+    from_prior = [runs for runs in history if runs.proposal == "prior"]
+    if problem.layout.size > MOST_TO_TEMPER and from_prior:
+        history = from_prior
+    proposal = "prior" if len(history) == len(from_prior) else "table"
+    problem.table = replace(Runs.join(history), proposal=proposal)
+    return problem
 
 
 def _record(ensemble: Ensemble, outcome: Outcome) -> dict[str, Any]:
@@ -114,19 +157,18 @@ def _only_method(problem: Problem, simulations: int) -> tuple[str, str] | None:
         return "abc", "The prior has no density, and only rejection needs none."
     if simulations < _FEWEST_TO_VALIDATE and size <= SyntheticLikelihoodLearner.most_parameters:
         return "bolfi", f"{simulations} simulations are too few for validation, so BOLFI is used."
-    if size > _MOST_TO_TEMPER:
+    if size > MOST_TO_TEMPER:
         return "npe", f"With {size} parameters, drawing from a network beats sampling a likelihood."
     return None
 
 
 def _hand_over(
-    problem: Problem, choice: str, reason: str, options: dict[str, Any]
+    problem: Problem, decision: dict[str, str], options: dict[str, Any]
 ) -> Estimator | Draws:
-    method = find_method(choice)
+    method = find_method(decision["choice"])
     answer = method.function(
         problem, **{k: v for k, v in options.items() if k in method.parameters}
     )
-    decision = {"choice": choice, "reason": reason}
     if isinstance(answer, Draws):
         return replace(answer, record={**answer.record, **decision})
     return replace(answer, notes=answer.notes | decision)

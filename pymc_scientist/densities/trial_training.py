@@ -20,7 +20,7 @@ from pymc_scientist.numerics.torch_settings import isolated_torch
 
 _BATCH = 1024
 _LONGEST_GRADIENT = 10.0
-_RATE = 0.02
+_RATE = 0.01
 _PRECISIONS = {"first": 1.0, "second": 1.0, "head": 3.0, "linear": 0.3}
 _CHECKS = 10
 

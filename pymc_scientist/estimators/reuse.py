@@ -12,6 +12,7 @@ import pymc as pm
 
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.estimator import Estimator
+from pymc_scientist.estimators.hierarchy import HierarchyEstimator
 from pymc_scientist.estimators.likelihood import LikelihoodEstimator, SurrogateEstimator
 from pymc_scientist.estimators.posterior import PosteriorEstimator, RatioEstimator
 from pymc_scientist.estimators.trials import with_trials
@@ -46,6 +47,8 @@ def answer_other(
         new.summary, new.observed = old.summary, old.observed
     else:
         estimator.require_amortised()
+    if isinstance(estimator, HierarchyEstimator):  # it knows its own range, and no coordinates
+        return new, estimator.answer(new, draws, chains, rng, **options)
     _require_overlap(old, new, rng)
     result = _transferred(estimator, old, new).answer(new, draws, chains, rng, **options)
     if not isinstance(estimator, LikelihoodEstimator):

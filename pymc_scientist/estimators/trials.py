@@ -8,6 +8,7 @@ from scipy.special import logsumexp
 from pymc_scientist.densities.column import Elements
 from pymc_scientist.densities.elementwise import ElementwiseDensity
 from pymc_scientist.errors import UnsupportedModel
+from pymc_scientist.export.fitting import reads_in_order
 from pymc_scientist.learning.elementwise import ElementwiseLikelihood
 from pymc_scientist.learning.ensemble import weighted_members
 from pymc_scientist.learning.protocols import Likelihood, Parameters
@@ -19,7 +20,11 @@ def with_trials(likelihood: Likelihood, trained: int, count: int) -> Likelihood 
     """A likelihood of ``trained`` identical trials as one of ``count``; None if it is not one."""
     if isinstance(likelihood, VectorLikelihood | TrialLikelihood):
         per_row, rest = divmod(likelihood.trials, trained)
-        return None if rest else replace(likelihood, trials=per_row * count)
+        if isinstance(likelihood, TrialLikelihood):
+            return None if rest else replace(likelihood, trials=per_row * count)
+        if rest or not likelihood.is_whole or not reads_in_order(likelihood):
+            return None
+        return replace(likelihood, trials=per_row * count, order=None)
     factor = _independent_rows(likelihood, trained)
     if factor is None or factor.arrangement.covariates.size:
         return None

@@ -65,7 +65,7 @@ def _elementwise(function: Callable[..., Any], *operands: Any) -> Rows:
     height = max(x.height if isinstance(x, Rows) else len(np.atleast_2d(x)) for x in operands)
     if all(len(x.parts) == 1 for x in operands if isinstance(x, Rows)):
         return Rows([function(*(x.matrix if isinstance(x, Rows) else x for x in operands))], height)
-    each = [x.rows if isinstance(x, Rows) else np.ravel(x).tolist() for x in operands]
+    each = [x.rows if isinstance(x, Rows) else np.ravel(x) for x in operands]
     return Rows([function(*(rows[k % len(rows)] for rows in each)) for k in range(height)])
 
 

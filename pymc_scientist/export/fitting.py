@@ -19,6 +19,12 @@ def has_whole_output(spec: Spec) -> bool:
     return spec.is_raw and all((index >= 0).all() for index in spec.columns.values())
 
 
+def reads_in_order(likelihood: VectorLikelihood) -> bool:
+    """Whether its trials are adjacent values of the output, one trial after another."""
+    order = likelihood.order
+    return order is None or np.array_equal(order, np.arange(len(order)))
+
+
 def portable_likelihood(
     outcome: Outcome, choice: str, single: SingleTrialLearner, rng: np.random.Generator
 ) -> PortableLikelihood | None:
@@ -26,7 +32,8 @@ def portable_likelihood(
     likelihood, data = outcome.fits[choice], outcome.data
     if output_of(likelihood) is None:
         is_vector = isinstance(likelihood, VectorLikelihood)
-        trials = getattr(likelihood, "trials", 1)
+        is_ordered = isinstance(likelihood, VectorLikelihood) and reads_in_order(likelihood)
+        trials = getattr(likelihood, "trials", 1) if is_ordered else 1
         rows = [index.shape[:1] for index in data.spec.columns.values()]
         learner: Learner = replace(single, trials=trials if rows == [(trials,)] else 1)
         if not learner.applies(data.spec):

@@ -1,0 +1,1 @@
+"""Hierarchies behind a black box: learn one group, and sample the real model with gradients."""

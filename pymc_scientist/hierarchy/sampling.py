@@ -1,0 +1,105 @@
+"""NUTS on the user's prior, times a learned likelihood of each group."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+
+from pymc_scientist.export.backend import PYTENSOR, Rows
+from pymc_scientist.export.ranges import TrainedRange
+from pymc_scientist.hierarchy.centring import Uncentred, best_shares, can_uncentre, standard_parts
+from pymc_scientist.hierarchy.inputs import SimulatorInputs
+from pymc_scientist.learning.groups import GroupLikelihood
+from pymc_scientist.problem.resizing import substitute
+from pymc_scientist.problem.transforms import is_constraining
+
+_PILOT_TUNE, _PILOT_DRAWS = 250, 300
+_TUNE = 500
+
+
+@dataclass
+class HierarchySampler:
+    """Draws from the prior times a ``power`` of the likelihood."""
+
+    inputs: SimulatorInputs
+    likelihood: GroupLikelihood
+    trained: TrainedRange
+    power: float = 1.0
+
+    def pilot(self, draws: int, rng: np.random.Generator) -> np.ndarray:
+        """One short chain, shape (draws, parameters)."""
+        shapes = {slot.name: slot.shape for slot in self.inputs.problem.layout.slots}
+        # Equal shares would be folded into the compiled code, which the tuned run could not reuse.
+        shares = {rv: rng.uniform(0.45, 0.55, shapes[rv.name]) for rv in self._effects}
+        return self._run(shares, draws, 1, rng, tune=_PILOT_TUNE, quiet=True)[0][0]
+
+    def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+        """Draws (chains, draws, parameters), and the share of them that diverged."""
+        problem, shares = self.inputs.problem, {}
+        if self._effects:
+            values = problem.layout.unpack(self.pilot(_PILOT_DRAWS, rng)).values()
+            for rv in self._effects:
+                function = problem.structure.function(standard_parts(rv))
+                shares[rv] = best_shares(*function(_PILOT_DRAWS, *values, *problem.data.values()))
+        options = {"tune": _TUNE, "target_accept": 0.85, "quiet": not problem.progressbar}
+        return self._run(shares, draws, chains, rng, **options)
+
+    @property
+    def _effects(self) -> list[Variable]:
+        """The parameters whose location or scale is another parameter."""
+        structure = self.inputs.problem.structure
+        return [
+            rv
+            for rv in structure.parameters
+            if can_uncentre(rv)
+            and len(structure.free_above([rv])) > 1
+            and not is_constraining(rv, structure.transforms[rv])
+        ]
+
+    def _model(self, shares: dict[Variable, np.ndarray]) -> pm.Model:
+        structure, grouping = self.inputs.problem.structure, self.likelihood.grouping
+        copies: dict[Variable, Variable] = {}
+        with pm.Model(model=None) as model:
+            for rv in structure.parameters:
+                transform = Uncentred(rv, shares[rv]) if rv in shares else structure.transforms[rv]
+                copy = substitute(rv, copies)
+                copies[rv] = model.register_rv(copy, rv.name, default_transform=transform)
+            flat = pt.concatenate([substitute(v, copies).ravel() for v in self.inputs.variables])
+            own = Rows([flat[entries][None].astype("float64") for entries in grouping.reads.T])
+            own, penalty = self.trained.confine(PYTENSOR, own)
+            data = grouping.values(self.inputs.problem.observed[None]).T
+            values, places = Rows([pt.constant(row[None]) for row in data]), np.arange(len(data.T))
+            logs = (
+                self.power * self.likelihood.density.log_prob(PYTENSOR, own, values, places)
+                + penalty
+            )
+            potentials = [substitute(term, copies).sum() for term in structure.potentials]
+            pm.Potential(
+                "_".join([*model.named_vars, "learned"]), sum(potentials, logs.matrix.sum())
+            )
+        return model
+
+    def _run(
+        self,
+        shares: dict[Variable, np.ndarray],
+        draws: int,
+        chains: int,
+        rng: np.random.Generator,
+        **options: Any,
+    ) -> tuple[np.ndarray, float]:
+        result = pm.sample(
+            draws,
+            chains=chains,
+            cores=1,
+            model=self._model(shares),
+            random_seed=rng,
+            nuts_sampler="pymc",
+            compute_convergence_checks=False,
+            **options,
+        )
+        layout, posterior = self.inputs.problem.layout, result["posterior"]
+        theta = layout.pack([posterior[name].to_numpy() for name in layout.names], chains * draws)
+        return theta.reshape(chains, draws, -1), float(result["sample_stats"]["diverging"].mean())
