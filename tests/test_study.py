@@ -170,13 +170,16 @@ def test_a_trend_is_found_where_no_single_result_is_surprising():
     assert "came out" not in report
 
 
-def test_a_test_goes_where_the_fewest_experiments_are():
+def test_a_test_goes_where_the_fewest_experiments_are_or_a_misfit_is_hinted_at():
     def designs(values):
         return [{"x": np.array([value])} for value in values]
 
     offered = np.linspace(-3, 3, 61)
-    best = doubt.least_tried(designs(offered), designs([-3, -2, -1, 3, 3]))
+    tried = [-3, -2, -1, 3, 3]
+    best = doubt.sharpest_test(designs(offered), designs(tried))
     assert offered[best] == pytest.approx(1, abs=0.3)
+    best = doubt.sharpest_test(designs(offered), designs(tried), np.c_[tried, [0, 0, 0, 3, 2]])
+    assert offered[best] > 2
 
 
 def test_a_convincing_leader_must_survive_being_tested():

@@ -28,6 +28,7 @@ _SURPRISE_LEVEL = 0.01  # for all the records of a study together
 _TREND_FACTOR = 20
 _SIZES = np.array([1.5, 4.0, 12.0])  # of a misfit, in standard deviations of the noise
 _LENGTH = 0.35  # over which it changes, as a share of a dial's range
+_PROBED_SIZE, _PROBED_LENGTH = 2.0, 0.2  # a misfit that is easily overlooked
 _MOST_ROWS, _MOST_COLUMNS = 200, 8
 
 
@@ -37,6 +38,7 @@ class Finding:
 
     p_value: float = np.nan
     fault: str = ""
+    misses: np.ndarray | None = None  # (rows, dials + 1): the settings, and then the residual
 
 
 def describe(design: Mapping[str, Any]) -> str:
@@ -80,9 +82,9 @@ def check_trend(
             log_factor = residual.against(kernel) + np.log(weight)
             tests.append((log_factor, weight, title, along, residual.misses))
     log_factor = logsumexp([test[0] for test in tests]) - np.log(sum(test[1] for test in tests))
-    if log_factor < np.log(_TREND_FACTOR):
-        return Finding(float(np.exp(-max(log_factor, 0))))
     _, _, title, along, misfit = max(tests, key=lambda test: test[0])
+    if log_factor < np.log(_TREND_FACTOR):
+        return Finding(float(np.exp(-max(log_factor, 0))), "", np.c_[settings, misfit])
     high, low = (
         describe(dict(zip(labels, settings[k], strict=True)))
         for k in (misfit.argmax(), misfit.argmin())
@@ -91,6 +93,7 @@ def check_trend(
         float(np.exp(-log_factor)),
         f"the residuals of {title} {along}, from {misfit.max():+.1f} standard deviations of the "
         f"noise at {high} to {misfit.min():+.1f} at {low}",
+        np.c_[settings, misfit],
     )
 
 
@@ -103,7 +106,7 @@ def _settings_by_row(history: History) -> tuple[np.ndarray, list[str]] | None:
         rows = len(history)
     else:
         return None
-    settings = {name: values.reshape(rows, -1) for name, values in history.settings.items()}
+    settings = {name: values.reshape(rows, -1) for name, values in sorted(history.settings.items())}
     if rows < 3 or not settings:
         return None
     slots = [Slot(name, v.shape[1:] if v.shape[1] > 1 else ()) for name, v in settings.items()]
@@ -175,8 +178,14 @@ class _Residual:
         return float(logsumexp(logs, b=1 / len(logs)))
 
 
-def least_tried(designs: Sequence[Design], tried: Sequence[Design]) -> int:
-    """The position of the design that would tell most about a smooth misfit over all of them."""
+def sharpest_test(
+    designs: Sequence[Design], tried: Sequence[Design], misses: np.ndarray | None = None
+) -> int:
+    """The position of the design at which a smooth misfit is expected to be largest.
+
+    Its variance is large where few designs were tried, and its mean where the ``misses`` of a
+    `Finding` hint at one.
+    """
     names = sorted(designs[0])
 
     def rows(design: Design) -> np.ndarray:
@@ -186,12 +195,17 @@ def least_tried(designs: Sequence[Design], tried: Sequence[Design]) -> int:
 
     offered = [rows(design) for design in designs]
     made = [part for part in map(rows, tried) if part.shape[1] == offered[0].shape[1]]
-    points = np.vstack([*offered, *made])
+    width, count = offered[0].shape[1], sum(map(len, offered))
+    if misses is None or misses.shape[1] != width + 1:
+        misses = np.empty((0, width + 1))
+    points = np.vstack([*offered, *made, misses[:, :-1]])
+    kernel = _PROBED_SIZE**2 * _smooth(_views(points), _PROBED_LENGTH)
+
+    def regression(on: np.ndarray) -> np.ndarray:
+        return np.linalg.solve(kernel[np.ix_(on, on)] + np.eye(len(on)), kernel[on, :count])
+
+    seen, missed = np.split(np.arange(count, len(points)), [sum(map(len, made))])
+    variance = _PROBED_SIZE**2 - (regression(seen) * kernel[seen, :count]).sum(0)
+    mean = misses[:, -1] @ regression(missed)
     owners = np.repeat(np.arange(len(designs)), [len(part) for part in offered])
-    kernel, count = _smooth(_views(points), _LENGTH / 2), len(owners)
-    # Half the usual length looks between the designs made. Crowded candidates count for less.
-    noise, weights = 1 / _SIZES[1] ** 2, 1 / kernel[:count, :count].sum(1)
-    seen = kernel[count:, count:] + noise * np.eye(len(points) - count)
-    left = kernel[:count, :count]
-    left = left - kernel[:count, count:] @ np.linalg.solve(seen, kernel[count:, :count])
-    return int(np.bincount(owners, np.square(left) @ weights / (np.diag(left) + noise)).argmax())
+    return int(np.bincount(owners, mean**2 + variance).argmax())

@@ -118,11 +118,13 @@ class Plan:
         offered = self.candidates.spread(_PROBE_CANDIDATES, rng, ())
         offered = [offered[k] for k in rng.permutation(len(offered))[:_PROBE_CANDIDATES]]
         tried, tests = [*(record.design for record in self._state.records), *pending], []
+        misses = self._pool.trackers[self._pool.probabilities().idxmax()].misses()
         for _ in range(n):
             if not (offered := [d for d in offered if self.goal.price(d) <= funds]):
                 break
             arrays = [self._notebook.arrays(design) for design in offered]
-            best = doubt.least_tried(arrays, tried[-_PROBE_CANDIDATES:])
+            best = doubt.sharpest_test(arrays, tried[-_PROBE_CANDIDATES:], misses)
+            misses = None  # one test in a batch follows the hint
             tests.append(offered[best])
             tried.append(arrays[best])
             funds -= self.goal.price(offered[best])

@@ -292,14 +292,20 @@ class Tracker:
 
     # Tests
 
+    def _tested(self) -> list[doubt.Finding]:
+        if (key := ("findings", len(self.history))) not in self._cache:
+            self._cache[key] = self._findings() if self.history else []
+        return self._cache[key]
+
     def check(self) -> tuple[float, str]:
         """The smallest p-value of the tests of fit, and what those that failed found."""
-        if (key := ("check", len(self.history))) not in self._cache:
-            findings = self._findings()
-            p_values = [finding.p_value for finding in findings if not np.isnan(finding.p_value)]
-            faults = "; ".join(finding.fault for finding in findings if finding.fault)
-            self._cache[key] = min(p_values, default=np.nan), faults
-        return self._cache[key]
+        p_values = [finding.p_value for finding in self._tested() if not np.isnan(finding.p_value)]
+        faults = "; ".join(finding.fault for finding in self._tested() if finding.fault)
+        return min(p_values, default=np.nan), faults
+
+    def misses(self) -> np.ndarray | None:
+        """The residuals with their settings, as a `doubt.Finding` holds them."""
+        return next((f.misses for f in self._tested() if f.misses is not None), None)
 
     def _findings(self) -> list[doubt.Finding]:
         if self.is_impossible:
