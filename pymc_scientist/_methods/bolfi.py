@@ -118,7 +118,9 @@ def bolfi(
     if missing > 0:
         theta = np.repeat(latin_hypercube(problem, missing, rng), repeats, axis=0)
         history.append(problem.run_round(theta, "latin hypercube"))
-    learner: Learner = SyntheticLikelihoodLearner(needs_gaussian_noise=False)
+    learner: Learner = SyntheticLikelihoodLearner(
+        needs_gaussian_noise=False, keeps_prior_scale=True
+    )
     if kernel is not None:
         metric = Metric(problem, Runs.join(history), distance)
         learner = DiscrepancyLearner(metric, kernel, epsilon, log_discrepancy)

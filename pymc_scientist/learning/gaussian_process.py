@@ -107,11 +107,17 @@ def fit_process(
     )
 
 
+def _spans(theta: np.ndarray, prior: np.ndarray) -> bool:
+    """Whether runs range as widely as the middle half of the prior, in every parameter."""
+    return bool(np.all(np.ptp(theta, axis=0) >= np.subtract(*np.quantile(prior, [0.75, 0.25], 0))))
+
+
 @dataclass
 class SyntheticLikelihoodLearner(Learner):
     """A Gaussian process for each summary, with Gaussian noise."""
 
     needs_gaussian_noise: bool = True  # else it is fitted regardless, and says where it fails
+    keeps_prior_scale: bool = False  # for its inputs, while the runs span the prior
     most_runs: int = 200  # from more, networks do as well and assume less
     most_parameters: int = 10  # its inducing points cannot cover more
     name: str = "process"
@@ -135,7 +141,9 @@ class SyntheticLikelihoodLearner(Learner):
         if not (final or is_tested) and previous and previous.is_current(len(data)):
             assert previous.features is not None
             return previous.conditioned(theta, previous.features(data.x))
-        inputs = Inputs.of(spec.prior.values, focus=theta)
+        prior = spec.prior.values
+        is_global = self.keeps_prior_scale and _spans(theta, prior)
+        inputs = Inputs.of(prior, focus=prior if is_global else theta)
         x, reduce = inputs(theta), is_long(spec.length, spec.size)
         features, y = Features.fit(data.x, x[:, : spec.size], reduce=reduce)
         if not y.size:
