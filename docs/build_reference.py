@@ -10,9 +10,9 @@ from pymc_scientist.estimators.posterior import PosteriorEstimator
 
 PAGE = Path(__file__).with_name("api.md")
 INTERNAL = {
-    *("answer", "bind", "create", "draw", "draw_inside", "draw_many", "engine", "log_density"),
+    *("answer", "bind", "create", "draw_many", "engine"),
     *("problem_for", "require_amortised", "restore", "simulating", "surrogate", "with_data"),
-    *("flattened", "guide", "restore_network"),
+    *("after", "learned", "log_factor", "restore_network", "with_modules"),
     *("add_round", "query", "requests", "transaction"),
 }
 

@@ -2,7 +2,6 @@
 
 import json
 import zipfile
-from contextlib import nullcontext
 
 import cases
 import numpy as np
@@ -12,7 +11,7 @@ import pytest
 import torch
 import zuko
 from cases import fit, flat, train
-from scipy import stats
+from scipy import special, stats
 
 import pymc_scientist as pms
 
@@ -137,6 +136,7 @@ class SignAfterSize(torch.nn.Module):
         return self.head(10 * (x[:, 1:].sign() * (x[:, :-1].abs() - 0.7).tanh()).mean(1)[:, None])
 
 
+@pytest.mark.filterwarnings("ignore::pymc_scientist.MisspecificationWarning")
 @pytest.mark.parametrize("embedding", [None, "set", "series", SignAfterSize()])
 def test_an_embedding_learns_what_no_regression_sees(embedding):
     """A value's sign follows the size of the one before, which leaves no trace in any moment."""
@@ -152,16 +152,20 @@ def test_an_embedding_learns_what_no_regression_sees(embedding):
         x[..., 1:] = abs(x[..., 1:]) * np.where(is_positive, 1, -1)
         return x
 
-    x = draw(np.random.default_rng(1), 0.5, (1, *shape))[0]
+    rng = np.random.default_rng(1)
+    x = draw(rng, rng.uniform(-0.9, 0.9, 200), (200, *shape))
     with pm.Model() as model:
-        pm.Simulator("x", pms.batched(draw), pm.Uniform("rho", -0.9, 0.9), observed=x)
-    signs = (np.sign(x[..., 1:]) * size_of(x[..., :-1])).ravel()
-    moments, _ = cases.on_grid(
-        lambda r: np.log1p(r[:, None] * signs).sum(1), rho=np.linspace(-0.9, 0.9, 801)
-    )
-    result = fit("npe", model, simulations=8000, embedding=embedding, steps=1500)
-    with pytest.raises(AssertionError) if embedding is None else nullcontext():
-        cases.Case(model, moments).check(result, bias=0.35)
+        pm.Simulator("x", pms.batched(draw), pm.Uniform("rho", -0.9, 0.9), observed=x[0])
+    rho, signs = np.linspace(-0.9, 0.9, 301), np.sign(x[..., 1:]) * size_of(x[..., :-1])
+    weights = special.softmax(np.log1p(rho * signs.reshape(200, -1, 1)).sum(1), axis=1)
+    means, sds = weights @ rho, np.sqrt(weights @ rho**2 - (weights @ rho) ** 2)
+
+    budget = 30_000 if embedding == "series" else 8000  # convolutions have the most to learn
+    fitted = train("npe", model, simulations=budget, embedding=embedding, steps=1500)
+    draws = fitted.sample({"x": x}, draws=100, chains=2, **QUIET)["posterior"]["rho"].values
+    # Over 200 data sets. An embedding that keeps three quarters of the information scores 0.58.
+    error = np.sqrt(np.mean(((draws.mean((0, 1)) - means) / sds) ** 2))
+    assert error > 1.5 if embedding is None else error < 0.58
 
 
 def test_rounds_find_a_narrow_posterior_and_refuse_new_data():

@@ -68,7 +68,7 @@ def _density(fields: Fields) -> Fields:
     if config:
         features, context = config["features"], config["context"]
         config |= {"depth": 2, "log_scale_limit": _LOG_SCALE_LIMIT}
-        config["embedding_shape"] = {"dict": {"width": 32, "features": 12}}
+        config["embedding_shape"] = {"dict": {"width": 32, "features": 12, "standardised": False}}
         if config["estimator"] == "mixture":
             few = {1: 10, 2: 24, 3: 12, 4: 12}
             config["components"] = few.get(features, 8 if features <= 8 else 3)

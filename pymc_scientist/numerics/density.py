@@ -97,7 +97,7 @@ class Recipe:
 def architecture(estimator: str, features: int, context: int) -> dict[str, Any]:
     """The rest of a new network's shape. It is saved, so may change between releases."""
     shape: dict[str, Any] = {"depth": 2, "log_scale_limit": 9.0}
-    shape["embedding_shape"] = {"width": 32, "features": 12}
+    shape["embedding_shape"] = {"width": 32, "features": 12, "standardised": True}
     if estimator == "mixture":
         # A component has about features^2 / 2 numbers, so more features can afford fewer.
         shape["components"] = {1: 10, 2: 24, 3: 12, 4: 12}.get(features, 8 if features <= 8 else 3)
