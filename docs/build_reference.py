@@ -53,7 +53,7 @@ def build():
                 inspect.isfunction(member) or hasattr(member, "fget") or hasattr(member, "func")
             )
             hidden = name in INTERNAL or (cls is pms.Store and name in ("save", "results"))
-            if is_code and not name.startswith("_") and not hidden:
+            if is_code and member.__doc__ and not name.startswith("_") and not hidden:
                 parts.append(entry(4, f"{cls.__name__}.{name}", member))
     return "\n".join(parts).replace("(cls, ", "(")
 

@@ -43,7 +43,7 @@ class SpectralDensity:
         radius = np.hypot(rows, columns) + 0.5 / max(image.grid)
         covariates = [abs(rows), abs(columns), rows * columns, np.log(radius), np.log(sizes)]
         table = Arrangement(np.arange(len(sizes))[:, None], np.column_stack(covariates))
-        scaled, rough = coefficients / sizes, pilot and pilot.density
+        scaled, rough = coefficients / sizes, pilot.density if pilot else None
         density = ElementwiseDensity.fit(table, theta, scaled, split, rng, training, rough)
         return cls(pixels, sizes, density)
 

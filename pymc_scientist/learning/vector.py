@@ -95,7 +95,7 @@ class VectorLikelihood(Likelihood):
         logs = self.density.log_prob(pairs) if pooled else self.density.member_log_probs(pairs)
         if self.is_whole:
             # A cell's mass is a probability, to which no change of scale applies.
-            is_mass = np.zeros(values.shape, bool) if cells is None else sum(cells)[0] > 0
+            is_mass = np.zeros(values.shape, bool) if cells is None else np.add(*cells)[0] > 0
             log_units = np.log(np.diag(self.density.linear.root))
             logs = logs + np.where(is_mass, log_units, self.features.scaler.log_slope(values)).sum(
                 1

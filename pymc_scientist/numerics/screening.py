@@ -21,7 +21,7 @@ def informative_columns(outputs: np.ndarray, x: np.ndarray, most: int) -> np.nda
     moments, alarm = np.stack([levels, sizes]), _FALSE_ALARMS / outputs.shape[1] / 4
     kept = _follows(moments, with_products(_normal_scores(x), most=6), alarm)
     if 0 < kept.sum() < len(x) / 10:
-        wider = kept | _follows(moments, np.hstack(moments[..., kept]), alarm)
+        wider = kept | _follows(moments, np.hstack([levels[:, kept], sizes[:, kept]]), alarm)
         kept = wider if wider.sum() <= most else kept
     return np.flatnonzero(kept)
 

@@ -137,7 +137,8 @@ def to_datatree(
 
 def _imputed(problem: Problem, gaps: np.ndarray, chains: int) -> dict[str, np.ndarray]:
     """Draws (n, missing values) under PyMC's names: ``y_unobserved``, and ``y`` as a whole."""
-    arrays, gaps = {}, gaps.reshape(chains, -1, gaps.shape[1])
+    arrays: dict[str, np.ndarray] = {}
+    gaps = gaps.reshape(chains, -1, gaps.shape[1])
     for name, data in problem.data.items():
         missing = np.isnan(data)
         if missing.any():
