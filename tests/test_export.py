@@ -15,6 +15,7 @@ from cases import fit, flat, train
 from scipy import special, stats
 
 import pymc_scientist as pms
+from pymc_scientist.export.extrapolation import require_trained_range
 from pymc_scientist.problem.linking import PYTHON_MODE
 
 QUICK = {"compile_kwargs": {"mode": PYTHON_MODE}, "progressbar": False}
@@ -121,27 +122,20 @@ def test_a_loaded_estimator_needs_neither_simulator_nor_torch(learned, tmp_path)
         pms.load(tmp_path / "trial.npz").sample()
 
 
-@pytest.mark.parametrize(("upper", "is_refused"), [(2.0, True), (0.6, False)])
-def test_a_posterior_held_back_by_the_trained_range_is_refused(learned, upper, is_refused):
+def test_a_posterior_held_back_by_the_trained_range_is_refused(learned):
+    def model_of(upper):
+        with pm.Model() as model:
+            delay = pm.Uniform("delay", 0.1, upper)
+            pm.Deterministic("twice", 2 * delay)
+            learned.to_model("y", {"lead": 0, "delay": delay}, observed=trials)
+        return model
+
     trials = decide(np.random.default_rng(1), np.zeros(30), 0.9)
-    with pm.Model() as model:
-        delay = pm.Uniform("delay", 0.1, upper)
-        pm.Deterministic("twice", 2 * delay)
-        learned.to_model("y", {"lead": 0, "delay": delay}, observed=trials)
-    options = {
-        "draws": 80,
-        "tune": 50,
-        "max_treedepth": 3,
-        "chains": 1,
-        "var_names": ["twice"],
-        **QUICK,
-    }
-    del options["progressbar"]
-    if is_refused:
-        with pytest.raises(pms.UnsupportedModel, match="'delay' presses against the upper end"):
-            fit("nuts", model, **options)
-    else:
-        assert list(fit("nuts", model, **options)["posterior"]) == ["twice"]
+    short = {"draws": 30, "tune": 30, "max_treedepth": 2, "chains": 1, "var_names": ["twice"]}
+    with pytest.raises(pms.UnsupportedModel, match="'delay' presses against the upper end"):
+        fit("nuts", model_of(2.0), compile_kwargs={"mode": PYTHON_MODE}, **short)
+    at_the_priors_end = {"delay": 0.6 - np.random.default_rng(0).exponential(0.01, 500)}
+    require_trained_range(pms.Problem(model_of(0.6), needs="likelihood"), at_the_priors_end)
 
 
 def test_nothing_is_extrapolated(learned):
@@ -247,5 +241,5 @@ def test_another_prior_costs_no_simulations(method, of_trials):
     if method != "nle":
         with pytest.raises(pms.UnsupportedModel, match=r"'nle', rounds=1"):
             estimator.dist({"theta": 0})
-        with pytest.raises(ValueError, match=r"one data set|identical trials"):
+        with pytest.raises(ValueError, match="must end in the shape"):
             estimator.sample({"y": DATA})

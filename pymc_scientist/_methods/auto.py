@@ -70,7 +70,7 @@ def auto(
     check_sampler(sampler)
     is_default = not learners and embedding is None and sampler == "tempered"
     attempt = _try_groups(problem, simulations, rng, device) if is_default else None
-    if attempt is not None and attempt.likelihood is not None:
+    if attempt is not None and attempt.likelihood is not None and attempt.trained is not None:
         return HierarchyEstimator(
             likelihood=attempt.likelihood,
             trained=attempt.trained,

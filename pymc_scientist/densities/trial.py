@@ -36,7 +36,7 @@ class TrialTraining:
     device: str = "cpu"
 
     def rough(self, examples: int) -> "TrialTraining":
-        return replace(self, halves=0, steps=min(self.steps or np.inf, 300 + examples // 100, 800))
+        return replace(self, halves=0, steps=min(self.steps or 800, 300 + examples // 100, 800))
 
     def steps_for(self, examples: int, measurement: Measurement) -> int:
         usual = int(np.clip(9 * examples**0.5, 500, 4000))
@@ -62,8 +62,8 @@ class InputScale:
         bent = np.where(is_logged, scaler.powered(theta), theta)
         linear = Scaler.fit(bent, powers=False)
         has_tails = bool(np.max(abs(bent - linear.centre) / linear.scale) > 2 * _KNEE)
-        rows = (is_logged, scaler.offset, linear.centre, linear.scale)
-        return cls(*(row[:, None] for row in rows), has_tails=has_tails)
+        offset, centre, scale = np.array([scaler.offset, linear.centre, linear.scale])[..., None]
+        return cls(is_logged[:, None], offset, centre, scale, has_tails)
 
     def __call__(self, xp: Backend, theta: Any) -> Any:
         """Map (inputs, n) to (inputs, n)."""

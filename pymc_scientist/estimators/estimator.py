@@ -13,7 +13,6 @@ import pytensor.tensor as pt
 import xarray as xr
 
 from pymc_scientist.base.archive import write_archive
-from pymc_scientist.base.layout import as_floats
 from pymc_scientist.base.validation import Seed, require_memory, resolve_seed, whole_number
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.provenance import Provenance
@@ -102,7 +101,7 @@ class Estimator:
         rng, method = np.random.default_rng(seed), self.provenance.method
         structure = self._bound().structure
         spending = self.provenance.spending
-        if model is not None or self._has_other_length(observed):
+        if model is not None or self._other_trials(observed) is not None:
             problem, result = self._answer_other(model, observed, draws, chains, rng, options)
             tree, summaries = to_datatree(problem, result, method, draws, chains, rng), None
             if problem.observed.shape != self.provenance.summaries.shape:
@@ -120,17 +119,9 @@ class Estimator:
         tree["posterior"].attrs["training_time"] = self.provenance.seconds
         return annotate(tree, problem, method, seed, seconds, spending, summaries)
 
-    def _has_other_length(self, observed: Any) -> bool:
-        """Whether data are one data set with another number of rows than in training."""
-        (slot, *others), given = self.problem.structure.data_layout.slots, self._only(observed)
-        shape = np.shape(given) if given is not None and not others else slot.shape
-        return len(shape) == len(slot.shape) and shape[:1] != slot.shape[:1]
-
-    def _only(self, observed: Any) -> Any:
-        """The values of the first observed variable, from data that may be given by name."""
-        if isinstance(observed, Mapping):
-            return observed.get(self.problem.structure.data_layout.names[0])
-        return observed
+    def _other_trials(self, observed: Any) -> np.ndarray | None:
+        """The data, if they are another number of trials than in training and it can take them."""
+        return None
 
     def _answer_other(
         self,
@@ -144,8 +135,9 @@ class Estimator:
         """The problem under another prior or with another number of trials, and its answer."""
         from pymc_scientist.estimators.reuse import answer_other
 
-        if self._has_other_length(observed):
-            data = {self.problem.structure.data_layout.names[0]: as_floats(self._only(observed))}
+        trials = self._other_trials(observed)
+        if trials is not None:
+            data = {self.problem.structure.data_layout.names[0]: trials}
             model, observed = rebuild(model or self.problem.users_model, {}, data), None
         assert model is not None
         return answer_other(self, model, observed, draws, chains, rng, options)

@@ -95,8 +95,9 @@ class HierarchyEstimator(SurrogateEstimator):
         reads = self.likelihood.grouping.reads
         pressed = self.trained.is_pressed(inputs(theta)[:, reads]).any(0)
         if pressed.any():
+            column = int(pressed.argmax())
             raise UnsupportedModel(
-                f"The posterior of {inputs.name_of(reads[0, pressed.argmax()])} presses against "
-                f"the range that the runs covered, {self.trained.describe(pressed.argmax())}. The "
+                f"The posterior of {inputs.name_of(reads[0, column])} presses against "
+                f"the range that the runs covered, {self.trained.describe(column)}. The "
                 "data may be far from what the prior expects: widen it, or raise `simulations`."
             )

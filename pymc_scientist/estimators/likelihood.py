@@ -1,5 +1,6 @@
 """Estimators whose posterior is the prior times a learned likelihood or ratio."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -8,12 +9,12 @@ import numpy as np
 import xarray as xr
 
 from pymc_scientist.base.archive import stored
-from pymc_scientist.base.layout import Layout
+from pymc_scientist.base.layout import Layout, as_floats
 from pymc_scientist.base.validation import check_keywords
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.estimators.pooling import Pooled, pool
-from pymc_scientist.estimators.trials import pointwise
+from pymc_scientist.estimators.trials import pointwise, with_trials
 from pymc_scientist.export.distribution import LearnedDistribution
 from pymc_scientist.export.portable import PortableLikelihood
 from pymc_scientist.learning.elementwise import ElementwiseLearner
@@ -142,12 +143,24 @@ class LikelihoodEstimator(SurrogateEstimator):
             raise UnsupportedModel("Pointwise values need one observed array of trials, as it is.")
         parameters = parameters_of(problem, problem.layout.as_matrix(posterior))
         logs = pointwise(self.likelihood, parameters, values.to_numpy(), slot.shape[0])
-        rows, shape = values.dims[0], (posterior.sizes["chain"], posterior.sizes["draw"], -1)
+        rows, shape = str(values.dims[0]), (posterior.sizes["chain"], posterior.sizes["draw"], -1)
         coords = {"chain": posterior["chain"], "draw": posterior["draw"], rows: values[rows]}
         result["log_likelihood"] = xr.Dataset(
             {slot.name: (list(coords), logs.reshape(shape))}, coords, {"learned": 1}
         )
         return result
+
+    def _other_trials(self, observed: Any) -> np.ndarray | None:
+        slot, *others = self.problem.structure.data_layout.slots
+        given = observed.get(slot.name) if isinstance(observed, Mapping) else observed
+        if given is None or others or not slot.shape or not self.amortised:
+            return None
+        values, portable = as_floats(given), self.portable
+        if values.ndim != len(slot.shape) or values.shape[1:] != slot.shape[1:]:
+            return None
+        likelihoods = [self.likelihood, *([portable.likelihood] if portable else [])]
+        is_product = any(with_trials(own, slot.shape[0], 1) for own in likelihoods)
+        return values if is_product and len(values) != slot.shape[0] else None
 
     def _distribution(self) -> LearnedDistribution:
         if self.portable is None:

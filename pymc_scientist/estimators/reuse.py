@@ -145,7 +145,7 @@ def _transferred(estimator: Estimator, old: Problem, new: Problem) -> Likelihood
     if not isinstance(estimator, LikelihoodEstimator):
         if is_resized:
             raise _not_of_trials()
-        shared = {"provenance": estimator.provenance, "notes": estimator.notes}
+        shared: dict[str, Any] = {"provenance": estimator.provenance, "notes": estimator.notes}
         likelihood = _OfSurrogate(surrogate, old)
         return LikelihoodEstimator(likelihood=likelihood, runs=1, terms=terms, **shared)
     weights, members = zip(*weighted_members(estimator.likelihood), strict=True)

@@ -10,6 +10,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.export.distribution import LearnedLikelihoodRV
 from pymc_scientist.problem.problem import Problem
+from pymc_scientist.results.datatree import Draws, resample_chains
 
 _MOST_DRAWS = 2000
 _VALUES_AT_ONCE = 2**24
@@ -20,6 +21,13 @@ def learned_likelihoods(problem: Problem) -> list[Apply]:
     variables = [*problem.structure.observed, *problem.structure.free]
     nodes = dict.fromkeys(v.owner for v in ancestors(variables) if v.owner is not None)
     return [node for node in nodes if isinstance(node.op, LearnedLikelihoodRV)]
+
+
+def require_draws_in_range(problem: Problem, result: Draws) -> None:
+    """`require_trained_range` for a method's answer."""
+    if learned_likelihoods(problem):
+        theta, _ = resample_chains(problem, result, _MOST_DRAWS, 1, np.random.default_rng(0))
+        require_trained_range(problem, theta[0])
 
 
 def require_trained_range(problem: Problem, draws: Any) -> None:

@@ -134,12 +134,12 @@ class _ContextTerms(Op):
         storage[0][0], storage[1][0] = (term.astype(float) for term in terms)
 
 
-def _repeated(values: Rows, count: Any) -> Rows:
+def _repeated(values: Rows, count: Any) -> Any:
     """From a column for each run to one for each of its ``count`` rows."""
     return Rows([pt.repeat(part, count, 1) for part in values.parts], values.height)
 
 
-def _summed(logs: Rows, count: Any) -> Rows:
+def _summed(logs: Rows, count: Any) -> Any:
     """The reverse, for one row of log densities."""
     return Rows([logs.matrix.reshape((-1, count)).sum(1)[None]])
 

@@ -28,7 +28,8 @@ class SimulatorInputs:
     def __init__(self, problem: Problem) -> None:
         self.problem, structure = problem, problem.structure
         self._nodes = list(toposort(structure.observed, blockers=structure.parameters))
-        following, simulated = set(structure.parameters), set()
+        following = set(structure.parameters)
+        simulated: set[Variable] = set()
         found: dict[Variable, None] = {}
         fixed: dict[Variable, None] = {}
         for node in self._nodes:
