@@ -42,7 +42,7 @@ def pyvbmc(budget, seed):
 def gpry(budget, seed):
     from gpry import Runner
 
-    options = {"max_total": budget}
+    options = {"max_total": budget, "max_initial": budget}
     runner = Runner(lambda logs: target(logs), WIDE.T, options=options, seed=seed, verbose=1)
     runner.run()
     sample = runner.last_mc_samples()
