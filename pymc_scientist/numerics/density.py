@@ -100,7 +100,7 @@ def architecture(estimator: str, features: int, context: int) -> dict[str, Any]:
     shape["embedding_shape"] = {"width": 32, "features": 12, "standardised": True}
     if estimator == "mixture":
         # A component has about features^2 / 2 numbers, so more features can afford fewer.
-        shape["components"] = {1: 10, 2: 24, 3: 12, 4: 12}.get(features, 8 if features <= 8 else 3)
+        shape["components"] = 12 if features <= 4 else 8 if features <= 8 else 3
         shape["full_covariance"] = features <= 20  # else the linear fit's correlations must do
     if estimator == "autoregressive":
         shape["components"] = 4 if context else 8

@@ -10,14 +10,12 @@ from pymc_scientist.sequential.arrays import FEWEST_RUNS, total_runs
 from pymc_scientist.sequential.loop import Start, too_few_successes
 from pymc_scientist.simulation.engine import Runs
 
-_SMALL_BUDGET = 300
 _MOST_REPLAYS = 5
 
 
 def default_rounds(simulations: int) -> int:
-    """Six; or up to ten of a small budget, whose rough fits close in on the data more slowly."""
-    most = 10 if simulations < _SMALL_BUDGET else 6
-    return int(np.clip(2 * simulations // FEWEST_RUNS - 1, 1, most))
+    """Six, or as many as the budget allows."""
+    return int(np.clip(2 * simulations // FEWEST_RUNS - 1, 1, 6))
 
 
 def round_totals(problem: Problem, simulations: int, rounds: int) -> list[int]:
