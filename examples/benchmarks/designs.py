@@ -132,6 +132,6 @@ if __name__ == "__main__":
     target = "random" if "random" in sys.argv[4:] else "parameters"
     results = np.array([rollout(task, experiments, seed, target) for seed in range(studies)])
     means, errors = results.mean(0), results.std(0) / np.sqrt(max(studies - 1, 1))
-    for k, count in enumerate((10, experiments)):
+    for count, k in {10: 0, experiments: 1}.items():
         print(f"sPCE after {count}: {means[k]:.2f} +/- {errors[k]:.2f}")
     print(f"{means[2]:.2f} processor seconds a step")
