@@ -15,6 +15,7 @@ import xarray as xr
 from pymc_scientist.base.validation import Seed, require_memory, resolve_seed, whole_number
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.estimator import Estimator
+from pymc_scientist.export.extrapolation import require_draws_in_range
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.problem.solvers import Solvers
 from pymc_scientist.registry import ENGINE_OPTIONS, Method, describe_methods, find_method, methods
@@ -268,6 +269,8 @@ class Fit:
         if isinstance(result, Estimator):
             result = result.answer(problem, draws, chains, self.rng)
         if isinstance(result, Draws):
+            if problem.needs == "likelihood":
+                require_draws_in_range(problem, result)
             result = to_datatree(problem, result, name, draws, chains, self.rng)
         elif isinstance(result, xr.DataTree):
             result = with_plain_coords(result)

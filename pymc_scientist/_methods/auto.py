@@ -132,7 +132,7 @@ def _record(ensemble: Ensemble, outcome: Outcome) -> dict[str, Any]:
         dict(zip(ensemble.members, ensemble.weights, strict=True)),
     )
     names = list(dict.fromkeys([*validation.names, *weights]))
-    scores = information(validation.tables) if validation.runs else []
+    scores = information(validation.tables) if validation.runs else np.empty(0)
     if not validation.runs:
         reason = "No other learner applied to this problem at this budget."
     elif weights.keys() != validation.weights.keys():

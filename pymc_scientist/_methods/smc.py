@@ -8,6 +8,7 @@ import xarray as xr
 from scipy.special import logsumexp
 
 from pymc_scientist.base.validation import check_keywords
+from pymc_scientist.export.extrapolation import require_trained_range
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
 
@@ -43,6 +44,7 @@ def smc(
     result["sample_stats"] = xr.Dataset(
         {"log_marginal_likelihood": ("chain", by_chain)}, attrs=result["sample_stats"].attrs
     )
+    require_trained_range(problem, result["posterior"].to_dataset())
     if problem.var_names:
         result["posterior"] = result["posterior"].to_dataset()[problem.var_names]
     result["posterior"].attrs.update(
