@@ -1,6 +1,7 @@
 """One PyMC model, any sampler: exact, Monte Carlo and likelihood-free inference."""
 
 from importlib import import_module
+from importlib.metadata import version as _version
 
 from pymc_scientist.base.archive import stored
 from pymc_scientist.diagnostics.agreement import agreement
@@ -46,6 +47,7 @@ from pymc_scientist.simulation.store import Store
 
 import_module("pymc_scientist._methods")  # registers the built-in methods
 document_methods()
+__version__ = _version("pymc-scientist")
 
 __all__ = [
     "Draws",

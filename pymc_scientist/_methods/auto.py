@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_scientist.densities.conditional import NetworkSettings
 from pymc_scientist.estimators.estimator import Estimator
 from pymc_scientist.estimators.hierarchy import HierarchyEstimator
 from pymc_scientist.estimators.likelihood import LikelihoodEstimator
@@ -24,7 +25,6 @@ from pymc_scientist.learning.plugins import with_outside_learners
 from pymc_scientist.learning.posterior import PosteriorLearner, PosteriorRatioLearner
 from pymc_scientist.learning.protocols import Learner
 from pymc_scientist.learning.stacking import information
-from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import find_method, register
 from pymc_scientist.results.datatree import Draws
@@ -65,8 +65,10 @@ def auto(
         As for ``npe``. With an embedding, a posterior network that reads it competes too.
     sampler : {"tempered", "mcmc", "importance", "nested"}
     """
-    network = Recipe("auto", "autoregressive", device=device, curved=True)
-    posterior = PosteriorLearner(Recipe("auto", "mixture", embedding, device=device).check())
+    network = NetworkSettings("auto", "autoregressive", device=device, curved=True)
+    posterior = PosteriorLearner(
+        NetworkSettings("auto", "mixture", embedding, device=device).check()
+    )
     check_sampler(sampler)
     is_default = not learners and embedding is None and sampler == "tempered"
     attempt = _try_groups(problem, simulations, rng, device) if is_default else None

@@ -9,6 +9,7 @@ form, a synthetic likelihood. The classic form models the discrepancy d(theta) i
 import numpy as np
 
 from pymc_scientist.base.validation import number_between, one_of, whole_number
+from pymc_scientist.densities.conditional import NetworkSettings
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.estimators.gaussian_process import ProcessEstimator
 from pymc_scientist.learning.gaussian_process import (
@@ -20,7 +21,6 @@ from pymc_scientist.learning.gaussian_process import (
 from pymc_scientist.learning.protocols import Learner, Likelihood
 from pymc_scientist.learning.vector import VectorLikelihood
 from pymc_scientist.numerics.acquisition import Acquisition
-from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.numerics.reduction import is_long
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
@@ -165,6 +165,6 @@ def _network(
             f"{len(data)} runs near the posterior are too few to learn its shape. Use 'auto' with "
             "more `simulations`; it reuses these runs if they are in a `store`."
         )
-    network = Recipe("auto", "autoregressive", curved=True)
+    network = NetworkSettings("auto", "autoregressive", curved=True)
     reduce = is_long(data.spec.length, data.spec.size)
     return VectorLikelihood.fit(data, network, rng, reduce=reduce)

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from pymc_scientist.densities.conditional import NetworkSettings
 from pymc_scientist.densities.trial import TrialTraining
 from pymc_scientist.estimators.likelihood import LikelihoodEstimator
 from pymc_scientist.export.fitting import has_whole_output, portable_likelihood
 from pymc_scientist.learning.trial import SingleTrialLearner
-from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
 from pymc_scientist.samplers.surrogate import check_sampler
@@ -62,7 +62,7 @@ def nle(
         As for ``npe``.
     sampler : {"tempered", "mcmc", "importance", "nested"}
     """
-    network = Recipe(estimator, "autoregressive", None, steps, device, curved=True).check()
+    network = NetworkSettings(estimator, "autoregressive", None, steps, device, curved=True).check()
     check_sampler(sampler)
     problem.require_prior_density()
     if rounds is None:

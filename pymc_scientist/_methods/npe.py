@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from pymc_scientist.densities.conditional import NetworkSettings
 from pymc_scientist.estimators.posterior import PosteriorEstimator
 from pymc_scientist.learning.posterior import PosteriorLearner
-from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.fingerprint import array_digest
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
@@ -54,7 +54,9 @@ def npe(
     device : str
         Where to train, such as "cuda".
     """
-    learner = PosteriorLearner(Recipe(estimator, "mixture", embedding, steps, device).check())
+    learner = PosteriorLearner(
+        NetworkSettings(estimator, "mixture", embedding, steps, device).check()
+    )
     problem.require_prior_density()
     spec, totals = spec_of(problem, simulations), round_totals(problem, simulations, rounds)
     learner.check(spec)

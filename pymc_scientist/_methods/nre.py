@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from pymc_scientist.densities.conditional import NetworkSettings
 from pymc_scientist.estimators.posterior import RatioEstimator
 from pymc_scientist.learning.posterior import PosteriorLearner
-from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import register
 from pymc_scientist.samplers.surrogate import check_sampler
@@ -42,7 +42,7 @@ def nre(
         As for ``npe``.
     sampler : {"tempered", "mcmc", "importance", "nested"}
     """
-    learner = PosteriorLearner(Recipe("auto", "ratio", embedding, steps, device).check())
+    learner = PosteriorLearner(NetworkSettings("auto", "ratio", embedding, steps, device).check())
     check_sampler(sampler)
     problem.require_prior_density()
     spec, totals = spec_of(problem, simulations), round_totals(problem, simulations, rounds=1)

@@ -30,11 +30,11 @@ def tempered(
     particles : int, optional
         In each chain's population. By default ``draws``, and at least 4000 over all chains.
     temperatures : sequence of float, optional
-        The ladder, rising from 0 to 1. By default each rung halves the effective sample size.
+        The schedule, rising from 0 to 1. By default each stage halves the effective sample size.
     moves : int, optional
-        Metropolis sweeps a rung. By default, until the particles forget where they were.
+        Metropolis sweeps a stage. By default, until the particles forget where they were.
     keep_particles : bool
-        Record the particles of every rung.
+        Record the particles of every stage.
     """
     if temperatures is not None:
         temperatures = [float(beta) for beta in temperatures]

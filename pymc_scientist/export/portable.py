@@ -12,6 +12,7 @@ from pymc_scientist.export.backend import PYTENSOR, Rows
 from pymc_scientist.export.outputs import ElementwiseOutput, TrialOutput, output_of
 from pymc_scientist.export.ranges import TrainedRange
 from pymc_scientist.learning.protocols import Likelihood, TrainingSet
+from pymc_scientist.numerics.scaling import is_count
 from pymc_scientist.simulation.engine import Runs
 
 _PROBES = 24  # points at which the error is estimated
@@ -43,7 +44,7 @@ class PortableLikelihood:
             success = TrialDensity.fit(runs.theta, outcomes, np.arange(len(runs)), rng, training)
         theta, x = data.parameters.values, data.x.reshape(len(data) * output.trials, -1)
         trusted = output.trusted_trials(rng.permutation(theta)[:_PROBES], data.spec.length, rng)
-        simulated, is_whole = np.array([x.min(0), x.max(0)]), np.all(x % 1 == 0, axis=0)
+        simulated, is_whole = np.array([x.min(0), x.max(0)]), is_count(x)
         return cls(likelihood, success, TrainedRange.of(runs.theta), simulated, is_whole, trusted)
 
     def __repr__(self) -> str:

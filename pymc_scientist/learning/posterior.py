@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from pymc_scientist.base.archive import stored
+from pymc_scientist.densities.conditional import ConditionalDensity, NetworkSettings, Pairs
 from pymc_scientist.learning.protocols import Learner, Likelihood, Parameters, Spec, TrainingSet
 from pymc_scientist.learning.vector import LONGEST
-from pymc_scientist.numerics.density import ConditionalDensity, Pairs, Recipe
 from pymc_scientist.numerics.exchangeability import exchangeable_trials, sort_trials
 from pymc_scientist.numerics.features import Features
 from pymc_scientist.numerics.gaussianiser import Gaussianiser
@@ -68,7 +68,7 @@ class PosteriorDensity:
 class PosteriorLearner(Learner):
     """Fits a `PosteriorDensity`. It is conditional on a run that succeeded, as the data are."""
 
-    network: Recipe
+    network: NetworkSettings
     raw_weight: float = 0.2  # small, so that the network turns to raw values only with cause
     longest_raw: int = 200  # values that it can read beside their reduction
     runs_a_raw_value: int = 50  # below which reading them only overfits
@@ -77,7 +77,7 @@ class PosteriorLearner(Learner):
     def check(self, spec: Spec) -> None:
         """Try the user's modules before any simulation is spent."""
         if callable(self.network.estimator) or callable(self.network.embedding):
-            from pymc_scientist.numerics.neural.building import build
+            from pymc_scientist.densities.neural.building import build
 
             config = self.network.config(1, len(spec.is_integer), 1, _raw_shape(spec))
             build(config, self.network.modules)

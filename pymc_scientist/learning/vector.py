@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from pymc_scientist.base.archive import stored
+from pymc_scientist.densities.conditional import ConditionalDensity, NetworkSettings, Pairs
 from pymc_scientist.errors import UnsupportedModel
 from pymc_scientist.learning.protocols import Learner, Likelihood, Parameters, Spec, TrainingSet
-from pymc_scientist.numerics.density import ConditionalDensity, Pairs, Recipe
 from pymc_scientist.numerics.exchangeability import are_alike, trial_order
 from pymc_scientist.numerics.features import Features
 from pymc_scientist.numerics.reduction import is_long
@@ -44,7 +44,7 @@ class VectorLikelihood(Likelihood):
     def fit(
         cls,
         data: TrainingSet,
-        network: Recipe,
+        network: NetworkSettings,
         rng: np.random.Generator,
         *,
         order: np.ndarray | None = None,
@@ -134,7 +134,7 @@ def _cells(
 class VectorLearner(Learner):
     """The density of the whole output, or of each of ``trials`` rows known to be identical."""
 
-    network: Recipe
+    network: NetworkSettings
     trials: int = 1
     test_trials: bool = False  # whether only the user vouches for them
     name: str = "likelihood"
@@ -160,7 +160,7 @@ class VectorLearner(Learner):
 class TrialLearner(Learner):
     """The density of one trial, multiplied, if the outputs pass a test of exchangeability."""
 
-    network: Recipe
+    network: NetworkSettings
     longest: int = 200  # more values are slow to multiply, and suit the elementwise learner
     name: str = "independent"
 
@@ -180,7 +180,7 @@ class TrialLearner(Learner):
 class SummaryLearner(Learner):
     """The density of a few summaries, learned by regressing the parameters on the output."""
 
-    network: Recipe
+    network: NetworkSettings
     name: str = "reduced"
 
     def applies(self, spec: Spec) -> bool:
@@ -199,7 +199,7 @@ class SummaryLearner(Learner):
 class ScreeningLearner(Learner):
     """The density of the few outputs that depend on the parameters, among many that do not."""
 
-    network: Recipe
+    network: NetworkSettings
     longest: int = 2000  # among more, a test of each would find too little
     fewest_runs: int = 500  # with fewer, a weak dependence would pass for none
     name: str = "screened"

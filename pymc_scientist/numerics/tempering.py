@@ -1,7 +1,7 @@
 """Tempered sequential Monte Carlo on any log density.
 
 Populations pass through prior * likelihood ** beta for rising beta: reweight, resample, move.
-The mean weights of the rungs multiply to the evidence. The populations share a ladder and their
+The mean weights of the stages multiply to the evidence. The populations share a schedule and their
 proposals, but each resamples only from itself, so they can serve as chains.
 """
 
@@ -13,14 +13,14 @@ import numpy as np
 from pymc_scientist.numerics.moves import Mover, Population, Target
 from pymc_scientist.numerics.weights import effective_size, normalise, systematic_resample
 
-MAX_RUNGS = 500
+MAX_STAGES = 500
 MAX_SWEEPS = 200
-_KEPT_SHARE = 0.5  # of the effective sample size, from one rung to the next
+_KEPT_SHARE = 0.5  # of the effective sample size, from one stage to the next
 
 
 @dataclass
 class Tempered:
-    """The final points (populations, n, d), the evidence, and lists with an entry a rung."""
+    """The final points (populations, n, d), the evidence, and lists with an entry a stage."""
 
     points: np.ndarray
     log_evidence: float = 0.0
@@ -54,9 +54,9 @@ def temper(
         Independent prior draws.
     rng : numpy.random.Generator
     temperatures : sequence of float, optional
-        Rising from 0 to 1. By default each rung halves the effective sample size.
+        Rising from 0 to 1. By default each stage halves the effective sample size.
     moves : int, optional
-        Metropolis sweeps a rung. By default, until the particles forget where they were.
+        Metropolis sweeps a stage. By default, until the particles forget where they were.
     max_sweeps : int
         The bound on that default.
     keep_history : bool
@@ -78,10 +78,10 @@ def temper(
     while (beta := result.beta[-1]) < 1:
         if temperatures is not None:
             following = temperatures[len(result.beta)]
-        elif len(result.beta) <= MAX_RUNGS:
+        elif len(result.beta) <= MAX_STAGES:
             following = _next_beta(population.log_likelihood, beta)
         else:
-            raise RuntimeError(f"Tempering reached only beta = {beta:.3g} in {MAX_RUNGS} rungs.")
+            raise RuntimeError(f"Tempering reached only beta = {beta:.3g} in {MAX_STAGES} stages.")
         log_weights = (following - beta) * population.log_likelihood
         weights = normalise(log_weights)
         best = weights.argmax()

@@ -50,7 +50,7 @@ def _two(labels: Sequence[str], parameters: Sequence[str] | None) -> list[int]:
 
 
 def plot_particles(result: xr.DataTree, parameters: Sequence[str] | None = None) -> "Figure":
-    """The population at each rung of ``sample("tempered", keep_particles=True)``.
+    """The population at each stage of ``sample("tempered", keep_particles=True)``.
 
     ``parameters`` names one or two scalars, such as ``"theta[0]"``; by default the first two.
     """
@@ -60,18 +60,20 @@ def plot_particles(result: xr.DataTree, parameters: Sequence[str] | None = None)
         raise ValueError(advice)
     labels = record["parameter"].to_numpy().tolist()
     columns = _two(labels, parameters)
-    rungs = np.unique(np.linspace(0, record.sizes["rung"] - 1, 9).round().astype(int))
-    figure, axes = canvas.panels(len(rungs))
+    stages = np.unique(np.linspace(0, record.sizes["rung"] - 1, 9).round().astype(int))
+    figure, axes = canvas.panels(len(stages))
     final = np.concatenate(record["particles"][-1].to_numpy())[::4, columns]
-    for axis, rung in zip(axes, rungs, strict=True):
-        points = np.concatenate(record["particles"][rung].to_numpy())[::4, columns]
+    for axis, stage in zip(axes, stages, strict=True):
+        points = np.concatenate(record["particles"][stage].to_numpy())[::4, columns]
         if len(columns) == 1:
             axis.hist(points, bins=40, density=True)
         else:
             axis.scatter(*final.T, s=3, color="0.75")
             axis.scatter(*points.T, s=3, alpha=0.5)
             axis.set_ylabel(canvas.text(labels[columns[1]]))
-        title = f"beta = {record['beta'][rung].item():.2g}, ESS = {record['ess'][rung].item():.0f}"
+        title = (
+            f"beta = {record['beta'][stage].item():.2g}, ESS = {record['ess'][stage].item():.0f}"
+        )
         axis.set(xlabel=canvas.text(labels[columns[0]]), title=title)
     return figure
 

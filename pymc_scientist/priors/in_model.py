@@ -14,8 +14,8 @@ from pymc.distributions.transforms import _default_transform
 from pymc.logprob.abstract import _logprob
 from pytensor.tensor.random.op import RandomVariable
 
+from pymc_scientist.densities.mixture_flow import MixtureFlow
 from pymc_scientist.numerics.gaussianiser import Gaussianiser
-from pymc_scientist.numerics.mixture_flow import MixtureFlow
 from pymc_scientist.priors.supports import Box, Support, SupportTransform
 
 

@@ -23,9 +23,9 @@ from pymc_scientist.base.validation import (
     resolve_seed,
     whole_number,
 )
-from pymc_scientist.numerics.density import ConditionalDensity, Pairs, Recipe
+from pymc_scientist.densities.conditional import ConditionalDensity, NetworkSettings, Pairs
+from pymc_scientist.densities.mixture_flow import MixtureFlow
 from pymc_scientist.numerics.gaussianiser import Gaussianiser
-from pymc_scientist.numerics.mixture_flow import MixtureFlow
 from pymc_scientist.numerics.weights import effective_size, systematic_resample
 from pymc_scientist.priors.in_model import Factor, LearnedRV
 from pymc_scientist.priors.samples import FEWEST_SAMPLES, MOST_COLUMNS, Samples, merge_repeats
@@ -87,7 +87,7 @@ class LearnedPrior:
         """
         kinds = {"flow": "autoregressive", "mixture": "mixture", "gaussian": "gaussian"}
         kind = kinds[one_of("estimator", estimator, kinds)]
-        recipe = Recipe(
+        settings = NetworkSettings(
             "gaussian" if kind == "gaussian" else "auto", kind, None, steps, device, False
         ).check()
         rng = np.random.default_rng(resolve_seed(random_seed))
@@ -117,7 +117,7 @@ class LearnedPrior:
         with progress_bar("Training", None, progressbar, transient=True) as advance:
             density = ConditionalDensity.fit(
                 pairs(np.vstack([points, held]), weights=weights, groups=groups),
-                recipe,
+                settings,
                 rng,
                 advance=advance,
                 held_out=len(held),

@@ -42,7 +42,7 @@ def run_tempering(
 ) -> Tempered:
     """`temper` in the unconstrained space.
 
-    It starts from the prior, or from a ``guide`` that covers the posterior and so saves rungs.
+    It starts from the prior, or from a ``guide`` that covers the posterior and so saves stages.
     """
     total = populations * particles
     require_memory(30 * total * (problem.layout.size + 4), f"{total:,} particles")
@@ -69,14 +69,14 @@ def tempered_draws(
     rng: np.random.Generator,
     **options: Any,
 ) -> Draws:
-    """One population for each chain, with the evidence and the record of the rungs."""
+    """One population for each chain, with the evidence and the record of the stages."""
     with problem.progress("Tempering", 1) as advance:
         run = run_tempering(
             problem, log_likelihood, chains, particles, rng, advance=advance, **options
         )
     if run.correlation[-1] > 0.7:
         warn(
-            "The particles hardly moved at the last rung: the posterior has far-apart modes or "
+            "Poor mixing in the final SMC stage: the posterior has far-apart modes or "
             "is hard to explore. Check R-hat, and raise `particles` or `moves` if it is high."
         )
 

@@ -8,8 +8,8 @@ import pandas as pd
 from scipy.special import softmax
 
 from pymc_scientist.base.validation import Seed, check_keywords, resolve_seed, whole_number
+from pymc_scientist.densities.model_choice import log_class_densities
 from pymc_scientist.errors import MisspecificationWarning, UnsupportedModel, warn
-from pymc_scientist.numerics.model_choice import log_class_densities
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.registry import ENGINE_OPTIONS
 from pymc_scientist.science import hypotheses as pool

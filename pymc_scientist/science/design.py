@@ -19,9 +19,9 @@ from scipy.special import entr, softmax
 
 from pymc_scientist.base.progress import progress_bar
 from pymc_scientist.base.validation import Seed, resolve_seed
+from pymc_scientist.densities.conditional import NetworkSettings
 from pymc_scientist.diagnostics.prediction import Belief
 from pymc_scientist.errors import warn
-from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.experiment import Design, Setup
 from pymc_scientist.science.averaging import beliefs_at
 from pymc_scientist.science.hypotheses import Hypotheses, Methods
@@ -99,7 +99,7 @@ def rank_designs(
         raise TypeError("A ranking needs a list. Use `space.grid()`, or `pms.suggest_designs`.")
     goal, designs = Goal(target, None, var_names, at, particles, likelihood), Menu(designs).designs
     column, particles = COLUMNS[target], goal.particles
-    recipe = Recipe(likelihood, "autoregressive", steps=1000).check()
+    network = NetworkSettings(likelihood, "autoregressive", steps=1000).check()
     rng, where = np.random.default_rng(resolve_seed(random_seed)), EngineOptions.where(options)
     beliefs, weights = beliefs_at(
         hypotheses, designs, goal, method, results, probabilities, rng, progressbar, options
@@ -126,7 +126,7 @@ def rank_designs(
                 rows.append(_disagreement(runs, weights))
             else:
                 outcomes = [
-                    Outcomes(belief, setup, own, recipe, np.random.default_rng(seed))
+                    Outcomes(belief, setup, own, network, np.random.default_rng(seed))
                     for (belief, setup, seed), own in zip(parts, runs, strict=True)
                 ]
                 terms = (

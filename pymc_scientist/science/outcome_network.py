@@ -13,7 +13,7 @@ import torch
 from sklearn.linear_model import RidgeCV
 
 from pymc_scientist.numerics.ridge import with_products
-from pymc_scientist.numerics.scaling import Scaler
+from pymc_scientist.numerics.scaling import Scaler, is_count
 from pymc_scientist.numerics.torch_settings import isolated_torch
 
 _COMPONENTS = 3
@@ -31,7 +31,7 @@ class OutcomeNetwork:
     def __init__(self, x: np.ndarray, y: np.ndarray, seed: int) -> None:
         ok = ~np.isnan(y[:, 0])
         self._scaler, self._ranges = Scaler.fit(x), _ranges(x)
-        self._is_count = np.all(y[ok] % 1 == 0, axis=0)
+        self._is_count = is_count(y[ok])
         low, self._centre, high = np.quantile(y[ok], [0.05, 0.5, 0.95], axis=0)
         self._spread = np.maximum((high - low) / 3.3, self._is_count)
         self._spread = np.where(self._spread > 0, self._spread, y[ok].std(0) + 1e-12)
@@ -82,8 +82,8 @@ class OutcomeNetwork:
         ranges, ok = _ranges(x), ~np.isnan(y[:, 0])
         is_same_range = np.all((ranges <= 2 * self._ranges) & (ranges >= self._ranges / 4))
         spreads = self._prepared(x[ok], y[ok])[1].std(0)
-        is_count = np.all(y[ok] % 1 == 0, axis=0)
-        return bool(is_same_range and spreads.max() < 3 and np.all(is_count >= self._is_count))
+        counts = is_count(y[ok])
+        return bool(is_same_range and spreads.max() < 3 and np.all(counts >= self._is_count))
 
     def _warped(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Outcomes on a scale without long tails, and the log slope of that map."""

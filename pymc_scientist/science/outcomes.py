@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 from scipy.interpolate import PchipInterpolator
 
+from pymc_scientist.densities.conditional import ConditionalDensity, NetworkSettings, Pairs
 from pymc_scientist.diagnostics.prediction import Belief
 from pymc_scientist.errors import UnsupportedModel
-from pymc_scientist.numerics.density import ConditionalDensity, Pairs, Recipe
 from pymc_scientist.numerics.ridge import with_products
-from pymc_scientist.numerics.scaling import Scaler
+from pymc_scientist.numerics.scaling import Scaler, is_count
 from pymc_scientist.numerics.success import SuccessModel
 from pymc_scientist.problem.experiment import Setup
 from pymc_scientist.science.learned import FEWEST_RUNS, LearnedSetup
@@ -31,12 +31,12 @@ class Outcomes:
         belief: Belief,
         setup: Setup | LearnedSetup,
         runs: np.ndarray,
-        recipe: Recipe,
+        network: NetworkSettings,
         rng: np.random.Generator,
         given: np.ndarray | None = None,
     ) -> None:
         """With ``given`` (draws, k), the likelihood is of those variables alone."""
-        self._given = partial(Outcomes, belief, setup, runs, recipe, rng)
+        self._given = partial(Outcomes, belief, setup, runs, network, rng)
         self._interest = belief.interest if given is None else None
         self.theta = belief.theta if given is None else given
         self.shape, self.values = runs.shape[:2], runs.reshape(-1, runs.shape[2])
@@ -52,18 +52,18 @@ class Outcomes:
             success = SuccessModel.fit(self._scaler(theta), ok, rng)
             if success is not None:
                 self._log_success = success.log_chance(self._scaler(self.theta))
-            self._density = self._learn(theta[ok], self.values[ok], recipe, rng, success)
+            self._density = self._learn(theta[ok], self.values[ok], network, rng, success)
 
     def _learn(
         self,
         theta: np.ndarray,
         values: np.ndarray,
-        recipe: Recipe,
+        network: NetworkSettings,
         rng: np.random.Generator,
         success: SuccessModel | None,
     ) -> Callable[..., np.ndarray]:
         """A density in the outcomes' own units, so that hypotheses can be compared."""
-        half_cell = 0.5 * np.all(values % 1 == 0, axis=0)
+        half_cell = 0.5 * is_count(values)
 
         def pairs(theta: np.ndarray, y: np.ndarray) -> Pairs:
             cells = np.broadcast_to(half_cell, y.shape)
@@ -71,7 +71,7 @@ class Outcomes:
             return Pairs(x, y, cells=(cells, cells) if half_cell.any() else None)
 
         training = pairs(theta, values + half_cell * rng.uniform(-1e-3, 1e-3, values.shape))
-        fitted = ConditionalDensity.fit(training, recipe, rng)
+        fitted = ConditionalDensity.fit(training, network, rng)
 
         def density(theta: np.ndarray, outcomes: np.ndarray, paired: bool) -> np.ndarray:
             logs = fitted.log_prob(pairs(theta, outcomes[:, None] if paired else outcomes[None]))

@@ -31,8 +31,8 @@ Streams = Callable[..., np.random.Generator]  # a generator for some labels
 
 PARTICLES = 2000
 RULED_OUT = -1e300  # a log evidence below any other, that still gives probabilities
-_SWEEPS = 8  # a rung at most, for a few parameters
-_MOST_RUNGS = 20  # from one posterior to the next
+_SWEEPS = 8  # a stage at most, for a few parameters
+_MOST_STAGES = 20  # from one posterior to the next
 _STUCK = 0.9  # a correlation with the start, at which the particles have hardly moved
 _SHOCK = 3.5  # standard deviations from a prediction
 _SECOND_LOOKS = (16, 64, 256, 1024, 4096)  # numbers of records
@@ -84,13 +84,13 @@ class Particles:
     ) -> Tempered | None:
         """From one likelihood's posterior to another's; None if that is out of reach.
 
-        From the prior, the rungs grow with the log of the precision. From a posterior, they grow
+        From the prior, the stages grow with the log of the precision. From a posterior, they grow
         with the distance in its standard deviations, so the attempt is cut short.
         """
-        rungs = itertools.count(1)
+        stages = itertools.count(1)
 
         def advance(step: float) -> None:
-            if next(rungs) > _MOST_RUNGS and before is not _no_data:
+            if next(stages) > _MOST_STAGES and before is not _no_data:
                 raise _OutOfReach
 
         def target(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -112,7 +112,7 @@ class Particles:
 
 
 class _OutOfReach(Exception):
-    """Ends a tempering that has taken too many rungs."""
+    """Ends a tempering that has taken too many stages."""
 
 
 def _no_data(theta: np.ndarray) -> np.ndarray:

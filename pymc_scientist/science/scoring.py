@@ -4,6 +4,7 @@ import numpy as np
 from scipy.special import log_ndtr, logsumexp, ndtri_exp
 
 from pymc_scientist.numerics.mixture import GaussianMixture
+from pymc_scientist.numerics.scaling import is_count
 
 IMPOSSIBLE = -1e6  # a log density
 _FEWEST_RUNS = 20
@@ -24,7 +25,7 @@ def _log_density_at(observed: np.ndarray, runs: np.ndarray, rng: np.random.Gener
     ok = runs[~np.isnan(runs[:, 0])]
     if len(ok) < _FEWEST_RUNS:
         return IMPOSSIBLE
-    cell = np.all(ok % 1 == 0, axis=0) * 1.0
+    cell = is_count(ok) * 1.0
     if cell.all() and (hits := np.all(ok == observed, axis=1).sum()) >= 50:
         return float(np.log(hits / len(runs)))
     mixture = GaussianMixture.select(
@@ -48,7 +49,7 @@ def normal_scores(observed: np.ndarray, runs: np.ndarray, rng: np.random.Generat
     log_tail = np.log(np.where(is_high, count + 1 - below, below) / (count + 1))
     extremes = np.where(is_high, ordered[: -tail - 2 : -1], -ordered[: tail + 1])
     beyond = np.where(is_high, observed, -observed) - extremes[0]
-    scale = np.maximum((extremes[:-1] - extremes[-1]).mean(0), 0.25 * np.all(runs % 1 == 0, axis=0))
+    scale = np.maximum((extremes[:-1] - extremes[-1]).mean(0), 0.25 * is_count(runs))
     far = -np.log(count + 1) - np.minimum(beyond / (scale + 1e-300), 700)
     return np.where(is_high, -1, 1) * ndtri_exp(np.where(beyond > 0, far, log_tail))
 

@@ -94,8 +94,8 @@ def suggest_designs(
 def rivals(probabilities: np.ndarray, target: str) -> np.ndarray:
     """The positions of the few hypotheses that can sway the choice."""
     order = np.argsort(-probabilities, kind="stable")[:_MOST_RIVALS]
-    is_a_contest = target in ("model", "disagreement") and len(order) > 1
-    least = max(1e-3 * probabilities[order[int(is_a_contest)]], 1e-12)
+    compares_models = target in ("model", "disagreement") and len(order) > 1
+    least = max(1e-3 * probabilities[order[int(compares_models)]], 1e-12)
     return np.sort(order[probabilities[order] >= least])
 
 

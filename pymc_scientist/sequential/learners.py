@@ -1,5 +1,6 @@
 """The likelihood learners that "auto" and "nle" share."""
 
+from pymc_scientist.densities.conditional import NetworkSettings
 from pymc_scientist.densities.elementwise import Training
 from pymc_scientist.learning.curve import CurveLearner
 from pymc_scientist.learning.elementwise import ElementwiseLearner
@@ -10,11 +11,12 @@ from pymc_scientist.learning.vector import (
     TrialLearner,
     VectorLearner,
 )
-from pymc_scientist.numerics.density import Recipe
 from pymc_scientist.problem.problem import Problem
 
 
-def likelihood_learners(problem: Problem, network: Recipe, iid: bool | None) -> list[Learner]:
+def likelihood_learners(
+    problem: Problem, network: NetworkSettings, iid: bool | None
+) -> list[Learner]:
     """Those that the options allow, the plainest first. ``iid`` is the option of "nle"."""
     trials = problem.identical_rows(iid)
     whole = VectorLearner(network, trials, test_trials=bool(iid))

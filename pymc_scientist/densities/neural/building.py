@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pymc_scientist.numerics.neural.embeddings import EMBEDDINGS
-from pymc_scientist.numerics.neural.networks import (
+from pymc_scientist.densities.neural.embeddings import EMBEDDINGS
+from pymc_scientist.densities.neural.networks import (
     ENSEMBLES,
     Batch,
     DistributionNetwork,
@@ -16,7 +16,7 @@ from pymc_scientist.numerics.neural.networks import (
     spline_flow,
     users_network,
 )
-from pymc_scientist.numerics.neural.training import History, train_network
+from pymc_scientist.densities.neural.training import History, train_network
 from pymc_scientist.numerics.torch_settings import isolated_torch
 
 Arrays = Mapping[str, np.ndarray]

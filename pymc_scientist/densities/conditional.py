@@ -32,7 +32,7 @@ class Pairs:
 
 
 @dataclass
-class Recipe:
+class NetworkSettings:
     """Which estimator to fit, and how.
 
     ``estimator`` is "auto", "gaussian", a network's name, or the user's module. "auto" fits the
@@ -49,12 +49,12 @@ class Recipe:
     curved: bool = False
     rough_steps: int = 500  # a network that only aims the next round need not be polished
 
-    def at(self, final: bool) -> "Recipe":
+    def at(self, final: bool) -> "NetworkSettings":
         """Itself for a final fit, and otherwise with few steps."""
         steps = min(self.steps or self.rough_steps, self.rough_steps)
         return self if final else replace(self, steps=steps)
 
-    def check(self) -> "Recipe":
+    def check(self) -> "NetworkSettings":
         """Refuse bad options before any simulation is spent."""
         if not callable(self.estimator):
             one_of(
@@ -67,7 +67,7 @@ class Recipe:
         if self.steps is not None:
             self.steps = whole_number("steps", self.steps)
         if self.device != "cpu":
-            from pymc_scientist.numerics.neural.building import check_device
+            from pymc_scientist.densities.neural.building import check_device
 
             check_device(self.device)
         return self
@@ -129,7 +129,7 @@ class ConditionalDensity:
     def fit(
         cls,
         pairs: Pairs,
-        recipe: Recipe,
+        settings: NetworkSettings,
         rng: np.random.Generator,
         *,
         advance: Callable[[float], None] = lambda steps: None,
@@ -139,38 +139,38 @@ class ConditionalDensity:
         """Fit to pairs. The last ``held_out`` rows, if any, are the validation set."""
         x, y, rows = pairs.x, pairs.y, len(pairs.y) - held_out
         weights = None if pairs.weights is None else pairs.weights[:rows]
-        if recipe.curved:
+        if settings.curved:
             linear = LinearGaussian.fit_curved(x[:rows], y[:rows])
         else:
             linear = LinearGaussian.fit(x[:rows], y[:rows], weights)
         self = cls(linear, y.mean(0), y.std(0) + 1e-300, np.array([x.min(0), x.max(0)]))
-        if recipe.estimator == "gaussian":
+        if settings.estimator == "gaussian":
             return self
 
-        from pymc_scientist.numerics.neural import building
+        from pymc_scientist.densities.neural import building
 
         data, shape = self._inputs(pairs), () if pairs.raw is None else pairs.raw.shape[1:]
-        self.config = recipe.config(rows, y.shape[1], data["context"].shape[1], shape)
+        self.config = settings.config(rows, y.shape[1], data["context"].shape[1], shape)
         if pairs.cells is not None and self.config["estimator"] != "autoregressive":
             reach = np.minimum(data.pop("below"), data.pop("above"))
             data["residual"] = data["residual"] + rng.uniform(-reach, reach)
         if pairs.weights is not None:
             data["weight"] = pairs.weights / pairs.weights.mean()
         split = validation_split(len(y), self.config["members"], pairs.groups, held_out, rng)
-        self.network = building.build(self.config, recipe.modules, int(rng.integers(2**63)))
+        self.network = building.build(self.config, settings.modules, int(rng.integers(2**63)))
         history, self.weights = building.fit(
             self.network,
             data,
             split,
             int(rng.integers(2**63)),
             None if refresh is None else lambda: self._inputs(refresh()),
-            steps=recipe.steps or int(np.clip(30 * rows**0.5, 1500, 20_000)),
-            device=recipe.device,
+            steps=settings.steps or int(np.clip(30 * rows**0.5, 1500, 20_000)),
+            device=settings.device,
             advance=advance,
         )
         weight = data["weight"][split[1]] if "weight" in data else np.ones(split[1].shape)
         self.share = 1.0
-        if recipe.estimator == "auto":
+        if settings.estimator == "auto":
             # Once the linear fit is known to be wrong, any gain on it will do.
             doubts = 0 if linear.is_refuted(x[:rows], y[:rows]) and pairs.weights is None else 2
             blend = self.config["estimator"] == "mixture"
@@ -201,7 +201,7 @@ class ConditionalDensity:
     def restore(self, **modules: Any) -> None:
         """Rebuild the network after loading."""
         if self.share:
-            from pymc_scientist.numerics.neural import building
+            from pymc_scientist.densities.neural import building
 
             self.network = building.restore(self.config, modules, self.weights)
 
@@ -250,7 +250,7 @@ class ConditionalDensity:
         inputs, share = self._inputs(pairs), self._shares(pairs.x)[:, None]
         density = -0.5 * (inputs["residual"] ** 2 + np.log(2 * np.pi)).sum(-1)[None]
         if self.share or pairs.cells is not None:
-            from pymc_scientist.numerics.neural import building
+            from pymc_scientist.densities.neural import building
 
             learned = building.log_prob(self.network if self.share else None, inputs)
             with np.errstate(divide="ignore"):
@@ -262,7 +262,7 @@ class ConditionalDensity:
         """Independent draws (n, count, d) for the contexts of ``given``."""
         residuals = rng.standard_normal((len(given.x), count, len(self.y_centre)))
         if self.share:
-            from pymc_scientist.numerics.neural import building
+            from pymc_scientist.densities.neural import building
 
             learned = building.sample(
                 self.network, self._context(given), count, int(rng.integers(2**63))

@@ -8,7 +8,7 @@ and is used only if it gains on held-out runs.
 import numpy as np
 from scipy.special import log_softmax
 
-from pymc_scientist.numerics.density import network_share, validation_split
+from pymc_scientist.densities.conditional import network_share, validation_split
 from pymc_scientist.numerics.mixture import GaussianMixture, covariance_root
 from pymc_scientist.numerics.scaling import Scaler, independent_columns, is_count, squash
 
@@ -23,7 +23,7 @@ def log_class_densities(
 
     ``runs`` holds the successful runs (n, k) of each source.
     """
-    from pymc_scientist.numerics.neural.classifier import corrected_logits
+    from pymc_scientist.densities.neural.classifier import corrected_logits
 
     labels = np.repeat(np.arange(len(runs)), list(map(len, runs)))
     pooled = np.vstack([*runs, observed])

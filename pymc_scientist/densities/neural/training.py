@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pymc_scientist.numerics.neural.networks import Batch, Network
+from pymc_scientist.densities.neural.networks import Batch, Network
 
 _LEARNING_RATE = 4e-3
 _STALLS = 3

@@ -6,6 +6,7 @@ The latent of a coordinate is the normal score of its conditional CDF. Every den
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from scipy import special
 from scipy.optimize.elementwise import find_root
 
 from pymc_scientist.base.archive import stored
-from pymc_scientist.numerics.density import ConditionalDensity
+from pymc_scientist.densities.conditional import ConditionalDensity
+from pymc_scientist.densities.perceptron import perceptron
 
 
 def _logsumexp(xp: Any, values: Any) -> Any:
@@ -24,6 +26,15 @@ def _logsumexp(xp: Any, values: Any) -> Any:
 def _log_normal(xp: Any, values: Any, mean: Any, log_scale: Any) -> Any:
     z = (values[..., None] - mean) * xp.exp(-log_scale)
     return -0.5 * z**2 - log_scale - 0.5 * np.log(2 * np.pi)
+
+
+def _affine(weight: np.ndarray, bias: np.ndarray, x: Any) -> Any:
+    return x @ weight + bias
+
+
+def _silu(xp: Any, x: Any) -> Any:
+    half = x / 2
+    return half * (1 + xp.tanh(half))  # this form cannot overflow
 
 
 @stored("masked_layers")
@@ -41,12 +52,9 @@ class MaskedLayers:
             xp.ones_like(residual[..., :1]),
             *(xp.arcsinh(x[..., :-1]) for x in (residual, target)),
         ]
-        x = xp.concatenate(inputs, axis=-1)
-        for k, (weight, bias) in enumerate(zip(self.weights[:-1], self.biases, strict=False)):
-            half = (x @ weight + bias) / 2
-            x = half * (1 + xp.tanh(half)) + (x if k else 0)  # SiLU, which cannot overflow
-        leading = (x.shape[k] for k in range(x.ndim - 1))
-        heads = (x @ self.weights[-1] + self.biases[-1]).reshape((*leading, *self.head_shape))
+        layers = [partial(_affine, *pair) for pair in zip(self.weights, self.biases, strict=True)]
+        x = perceptron(layers, partial(_silu, xp), xp.concatenate(inputs, axis=-1))
+        heads = x.reshape((*(x.shape[k] for k in range(x.ndim - 1)), *self.head_shape))
         log_scale = self.log_scale_limit * xp.tanh(heads[..., 2, :] / self.log_scale_limit)
         return heads[..., 0, :], heads[..., 1, :], log_scale
 

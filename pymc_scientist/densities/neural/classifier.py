@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pymc_scientist.numerics.neural.building import fit
-from pymc_scientist.numerics.neural.layers import Perceptron
-from pymc_scientist.numerics.neural.networks import Batch, Network
-from pymc_scientist.numerics.neural.training import History
+from pymc_scientist.densities.neural.building import fit
+from pymc_scientist.densities.neural.layers import Perceptron
+from pymc_scientist.densities.neural.networks import Batch, Network
+from pymc_scientist.densities.neural.training import History
 from pymc_scientist.numerics.torch_settings import isolated_torch
 
 

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pymc_scientist.densities.perceptron import perceptron
+
 
 class EnsembleLinear(nn.Module):
     """One affine map for each member, with an optional mask (inputs, outputs)."""
@@ -55,10 +57,7 @@ class Perceptron(nn.Module):
         self.last = EnsembleLinear(members, width, outputs, gain=0.02, mask=masks[2])
 
     def forward(self, x: Tensor) -> Tensor:
-        x = nn.functional.silu(self.first(x))
-        for layer in self.hidden:
-            x = x + nn.functional.silu(layer(x))
-        return self.last(x)
+        return perceptron([self.first, *self.hidden, self.last], nn.functional.silu, x)
 
     def arrays(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The first member's masked weights, and its biases, layer by layer."""

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pymc_scientist.numerics.neural.layers import Perceptron, side_by_side
+from pymc_scientist.densities.neural.layers import Perceptron, side_by_side
 
 Batch = dict[str, Tensor]
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
