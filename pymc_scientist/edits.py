@@ -6,9 +6,11 @@ from pathlib import Path
 import pymc as pm
 
 from pymc_scientist.base.archive import read_archive, write_archive
+from pymc_scientist.estimators.emulator import EmulatorEstimator
 from pymc_scientist.estimators.estimator import Estimator
-from pymc_scientist.problem.fingerprint import fingerprint_of
+from pymc_scientist.problem.emulated import SolverProblem
 from pymc_scientist.problem.problem import Problem
+from pymc_scientist.problem.solvers import Solvers
 from pymc_scientist.simulation.identity import refuse
 from pymc_scientist.simulation.setup import store_lock
 from pymc_scientist.simulation.store import PENDING, Store
@@ -30,7 +32,9 @@ def accept_edit(
         The model with the edited simulator; by default the one in context.
     """
     model = pm.modelcontext(model)
-    if isinstance(target, Estimator):
+    if isinstance(target, EmulatorEstimator):
+        target.provenance.accept_edit(target.provenance.solver_problem(model))
+    elif isinstance(target, Estimator):
         target.provenance.accept_edit(Problem(model, var_names=target.provenance.var_names))
     elif Path(target).is_dir():
         _accept_in_store(Store(target), model)
@@ -43,11 +47,8 @@ def accept_edit(
 
 
 def _accept_in_store(store: Store, model: pm.Model) -> None:
-    problem = Problem(model, var_names=store.parameters.names)
-    identity, fingerprint = (
-        problem.compiled.identity(),
-        fingerprint_of(problem.structure, store.about),
-    )
+    source = _problem_of(store, model).source
+    identity, fingerprint = source.identity(), source.fingerprint(store.about)
     if reason := identity.difference(store.about):
         raise refuse(store, reason)
     with store_lock(store.path):
@@ -60,3 +61,14 @@ def _accept_in_store(store: Store, model: pm.Model) -> None:
                 "replay_from": last + 1,
             }
         )
+
+
+def _problem_of(store: Store, model: pm.Model) -> Problem:
+    """The model as the store's runs saw it: they are either its data or its solvers' outputs."""
+    if not store.query("SELECT 1 FROM calls WHERE method = 'emulate'"):
+        return Problem(model, var_names=store.parameters.names)
+    solvers = Solvers(model, None)
+    layout = solvers.layout(solvers.shapes_in_store(store))
+    if layout is None or not solvers.each:
+        raise refuse(store, "its solvers have other outputs")
+    return SolverProblem(solvers, layout)

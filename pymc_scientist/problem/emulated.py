@@ -38,18 +38,20 @@ class _EmulatedModel(CompiledModel):
 
     def __init__(self, graph: EmulatedGraph, solvers: Solvers) -> None:
         super().__init__(graph.structure)
-        self._solvers = solvers
+        self._solvers, solved = solvers, set(graph.outputs)
+        self.latents = [rv for rv in graph.structure.parameters if solved & set(ancestors([rv]))]
 
     @cached_property
     def simulator(self) -> ModelSimulator:
         """The true model's, which makes fresh data for a calibration."""
-        solvers = self._solvers
-        whole = compile_model(solvers.model, None, simulate_latents=True)
+        self._solvers.require_written_noise()
+        whole = compile_model(self._solvers.model, None, simulate_latents=True)
         same = whole.structure.layout.names == self.structure.layout.names
-        if solvers.has_simulator or whole.structure.potentials or not same:
+        # The prior of such a latent variable calls an emulator, and none has been fitted.
+        if whole.structure.potentials or self.latents or not same:
             raise UnsupportedModel(
-                "Fresh data for an emulated model need its noise as a PyMC distribution, and no "
-                "Potential or missing value."
+                "Fresh data cannot be made for an emulated model that has a Potential, a missing "
+                "value, or a latent variable that depends on a solver."
             )
         return whole.simulator
 
@@ -76,13 +78,12 @@ class SolverProblem(Problem):
         self.users_model, self.var_names = solvers.model, solvers.var_names
         self.needs, self.progressbar = "solver", progressbar
         self._graph = EmulatedGraph.of(solvers.structure, solvers.each, outputs, self._slots)
-        self.compiled = _EmulatedModel(self._graph, solvers)
+        self.compiled = compiled = _EmulatedModel(self._graph, solvers)
         self.structure = structure = self.compiled.structure
         self.data, self._engine, self.fingerprint = structure.data, None, None
         self.summary = Summary(structure, None)
 
-        solved = set(self._graph.outputs)
-        self._latents = [rv for rv in structure.parameters if solved & set(ancestors([rv]))]
+        self._latents = compiled.latents
         self._fit = LogDensity(
             structure, self._graph.with_density, structure.potentials, self._graph.outputs
         )

@@ -174,6 +174,15 @@ class Solvers:
                 f"{self.inputs}. Fix some of them, or use 'auto' with many `simulations`."
             )
 
+    def require_written_noise(self) -> None:
+        """Refuse to make new data from a ``pm.Simulator``, whose runs lack its ``epsilon``."""
+        if self.has_simulator:
+            raise UnsupportedModel(
+                "This needs simulated data, and the runs of a `pm.Simulator` without noise lack "
+                "the error that its `epsilon` stands for. Write the solver with `pytensor.wrap_py` "
+                "and its noise as a PyMC distribution."
+            )
+
     def layout(self, shapes: Mapping[str, Sequence[int]]) -> Layout | None:
         """Of the outputs, if their types, the data or the given ``shapes`` fix it."""
         slots = []
