@@ -15,6 +15,9 @@ from scipy import special, stats
 
 import pymc_scientist as pms
 from pymc_scientist.inference import Fit
+from pymc_scientist.numerics.mixture import GaussianMixture
+from pymc_scientist.problem.problem import Problem
+from pymc_scientist.samplers.piloted import piloted_draws
 from pymc_scientist.simulation.backends import _pickled
 from pymc_scientist.simulation.worker import Job
 
@@ -159,6 +162,25 @@ def test_a_store_resumes_and_workers_fill_each_round(tmp_path):
     assert resumed.provenance.spending.counts["simulations_reused"] >= 11
 
 
+def test_an_accepted_edit_keeps_the_solves_and_the_estimator(tmp_path):
+    store, saved = tmp_path / "store", tmp_path / "saved"
+    train("emulate", decaying(Solver()).model, simulations=18, store=store).save(saved)
+    tidied = Solver(lambda rate: np.exp(-rate * TIMES))
+    model = decaying(tidied).model
+    with pytest.raises(ValueError, match="accept_edit"):
+        pms.load(saved, model=model)
+    with pytest.raises(pms.StoreError, match="accept_edit"):
+        train("emulate", model, simulations=18, store=store)
+    for target in (store, saved):
+        with pytest.raises((ValueError, pms.StoreError), match="other outputs"):
+            pms.accept_edit(target, model=cases.line().model)
+        pms.accept_edit(target, model=model)
+    assert tidied.calls == 0
+    resumed = train("emulate", model, simulations=18, store=store)
+    assert resumed.record.equals(pms.load(saved, model=model).record)
+    assert tidied.calls == 0
+
+
 def test_a_wrapped_local_function_can_be_sent_to_other_processes():
     """It is also the whole likelihood here, as in PyMC's idiom for a black box."""
     with pm.Model() as model:
@@ -213,6 +235,34 @@ def test_noise_is_never_emulated():
     solver = Solver(lambda rate: np.random.normal(decay(rate), 0.01))
     assert train("auto", decaying(solver).model, simulations=30).record["choice"] == "bolfi"
     assert solver.calls <= 30
+
+
+def test_a_pilot_leads_to_the_tails_of_a_skewed_posterior():
+    """Each of twenty coordinates is the logarithm of an exponential variable."""
+    with pm.Model() as model:
+        pm.Exponential("x", 1, shape=20)
+        pm.Normal("y", observed=0)
+    problem, rng = Problem(model, needs="likelihood"), np.random.default_rng(0)
+    pilot = np.log(rng.exponential(0.6, (600, 20)))  # the truth is 0.5
+    cover = GaussianMixture.fit(pilot, np.ones(600), 1, rng).widened(2)
+    result = piloted_draws(problem, lambda x: -x.sum(1), 4, 1000, rng, pilot, cover, max_sweeps=40)
+    logs = np.log(2 * result.theta.reshape(-1, 20))
+    np.testing.assert_allclose(logs.mean(0), -np.euler_gamma, atol=0.08)  # four standard errors
+    np.testing.assert_allclose(logs.std(0), np.pi / 6**0.5, rtol=0.07)
+    assert abs(result.log_evidence + 20 * np.log(2)) < 4 * result.log_evidence_se
+
+
+def test_fresh_data_are_refused_where_they_would_be_wrong():
+    solver = Solver()
+    with pm.Model() as latent:
+        curve = solver.of(pm.Uniform("rate", 0.1, 2), (6,))
+        pm.Normal("y", pm.Normal("hidden", curve, 0.03), 0.04, observed=Y)
+    with pytest.raises(pms.UnsupportedModel, match="latent variable that depends on a solver"):
+        pms.calibrate("emulate", model=latent)
+    silent = simulating(lambda rng, rate, size: solver(rate.item()), epsilon=0.05)
+    with pytest.raises(pms.UnsupportedModel, match="lack the error that its `epsilon`"):
+        pms.calibrate("emulate", model=silent)
+    assert solver.calls == 0
 
 
 def test_bad_input_costs_no_solve():

@@ -2,15 +2,14 @@
 
 python examples/benchmarks/emulation.py [--seeds N] [PROBLEM ...]
 
-The problems are those of solvers.py. "pelts" runs several budgets, and "samplers" runs
-``tempered`` and PyMC's DEMetropolisZ on the pelts. emulation_peers.py runs other libraries.
+The problems are those of solvers.py. "pelts" runs several budgets. emulation_peers.py runs other
+libraries.
 """
 
 import argparse
 import time
 
 import numpy as np
-import pymc as pm
 import solvers
 from common import QUIET
 from pelts_posterior import errors, pelts_reference
@@ -43,32 +42,15 @@ def report(name, model, reference, budget, seeds):
         )
 
 
-def samplers(seeds):
-    """Each evaluation of the likelihood is one solve."""
-    model, reference = solvers.pelts(), pelts_reference()
-    for seed in seeds:
-        result = pms.sample(
-            "tempered", model=model, particles=100, chains=1, random_seed=seed, **QUIET
-        )
-        calls = int(result["tempered"]["likelihood_evaluations"])
-        print(f"tempered, {calls} solves:", errors(matrix(result, model), reference), flush=True)
-        with model:
-            step = pm.DEMetropolisZ()
-            result = pm.sample(5000, tune=5000, step=step, chains=1, random_seed=seed, **QUIET)
-        print("DEMetropolisZ, 10000 steps:", errors(matrix(result, model), reference), flush=True)
-
-
 if __name__ == "__main__":
     makers = {make.__name__: make for make in solvers.BUDGETS}
     parser = argparse.ArgumentParser()
-    parser.add_argument("problems", nargs="*", default=["pelts", "samplers", *makers])
+    parser.add_argument("problems", nargs="*", default=["pelts", *makers])
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     seeds = range(arguments.seeds)
     for name in arguments.problems:
-        if name == "samplers":
-            samplers(seeds)
-        elif name == "pelts":
+        if name == "pelts":
             for budget in (150, 300):
                 report(name, solvers.pelts(), pelts_reference(), budget, seeds)
         else:

@@ -50,6 +50,7 @@ def emulate(
     return EmulatorEstimator(
         emulation=search.emulation,
         guide=cover,
+        pilot=problem.to_unconstrained(search.theta, rng),
         mean_errors=verdict.mean_errors,
         evidence_error=verdict.evidence_error,
         witnesses=witnesses,

@@ -19,15 +19,11 @@ from pymc_scientist.problem.compiled import compile_model
 from pymc_scientist.problem.emulated import SolverProblem
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.results.datatree import Draws, Spending
-from pymc_scientist.samplers.posterior import (
-    LogLikelihood,
-    default_particles,
-    run_tempering,
-    tempered_draws,
-)
-from pymc_scientist.sequential.emulation import Emulation, Verdict
+from pymc_scientist.samplers.piloted import piloted_draws
+from pymc_scientist.samplers.posterior import LogLikelihood, default_particles, run_tempering
+from pymc_scientist.sequential.emulation import PILOT_SWEEPS, Emulation, Verdict
 
-_SWEEPS = 30
+_SWEEPS = 40
 _WORST_UNTESTED_SPREAD = 0.5  # nats, of a log likelihood's error that no new solve can check
 
 
@@ -43,6 +39,7 @@ class EmulatorEstimator(SurrogateEstimator):
     witnesses: np.ndarray  # (n, parameters), some posterior draws
     witness_logs: np.ndarray  # (n,), their log likelihoods, by which the rest of the model is known
     typicality: Typicality | None = None  # of data that the posterior predicts
+    pilot: np.ndarray | None = None  # (n, dimensions), posterior draws in the unconstrained space
 
     def learned(self, problem: Any, theta: np.ndarray) -> np.ndarray:
         return self.emulation.log_likelihood(problem, theta)
@@ -57,8 +54,9 @@ class EmulatorEstimator(SurrogateEstimator):
     ) -> Draws:
         check_keywords(self.provenance.method, options, extra=[])
         factor, particles = self.log_factor(problem), default_particles(draws, chains)
-        result = tempered_draws(
-            problem, factor, chains, particles, rng, guide=self.guide, max_sweeps=_SWEEPS
+        pilot = self.guide.sample(1000, rng) if self.pilot is None else self.pilot
+        result = piloted_draws(
+            problem, factor, chains, particles, rng, pilot, self.guide, max_sweeps=_SWEEPS
         )
         result.approximation_error, result.includes_potentials = self.mean_errors, True
         result.log_evidence_se = float(np.hypot(result.log_evidence_se or 0, self.evidence_error))
@@ -86,7 +84,7 @@ class EmulatorEstimator(SurrogateEstimator):
         if observed is not None:
             self.require_amortised()
         unbounded = partial(replace(self.emulation, reach=None).log_likelihood, problem)
-        pilot = run_tempering(problem, unbounded, 1, 1000, rng, max_sweeps=_SWEEPS)
+        pilot = run_tempering(problem, unbounded, 1, 1000, rng, max_sweeps=PILOT_SWEEPS)
         points = rng.permutation(pilot.points[0])
         theta = problem.from_unconstrained(points)
         verdict = Verdict.on(self.emulation, problem, theta, None, rng)
@@ -99,6 +97,7 @@ class EmulatorEstimator(SurrogateEstimator):
         other = replace(
             self,
             guide=GaussianMixture.select(points, np.ones(len(points)), rng).widened(2, share=0.3),
+            pilot=points,
             mean_errors=verdict.mean_errors,
             evidence_error=verdict.evidence_error,
             witness_logs=self.learned(problem, theta[:8]),

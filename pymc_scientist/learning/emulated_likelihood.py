@@ -19,7 +19,7 @@ from pymc_scientist.learning.emulator import Emulator, from_logs
 # Maps parameters (n, parameters) and all the solvers' outputs (n, outputs) to (n,).
 GivenOutputs = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-_VALUES_AT_ONCE = 2**18
+_VALUES_AT_ONCE = 2**18  # about what the processor's cache holds
 _MOST_DIRECTIONS = 8
 _NEGLIGIBLE = 0.003  # the variance that a direction adds to the log likelihood
 _REFERENCES = 3  # parameter values at which the directions are chosen
@@ -61,8 +61,16 @@ class Emulators:
     ) -> np.ndarray:
         """The log likelihood (j, n) under standardised errors (j, 1 or n, outputs)."""
         mean, sd = prediction
-        outputs = from_logs((mean + sd * errors).reshape(-1, mean.shape[1]), self.is_log)
-        return log_likelihood(np.tile(theta, (len(errors), 1)), outputs).reshape(len(errors), -1)
+        errors = np.broadcast_to(errors, (len(errors), *mean.shape))
+        which, rows = np.indices(errors.shape[:2]).reshape(2, -1)
+        step, logs = max(1, _VALUES_AT_ONCE // mean.shape[1]), np.empty(len(rows))
+        for start in range(0, len(rows), step):
+            part = slice(start, start + step)
+            outputs = errors[which[part], rows[part]]
+            outputs *= sd[rows[part]]
+            outputs += mean[rows[part]]
+            logs[part] = log_likelihood(theta[rows[part]], from_logs(outputs, self.is_log))
+        return logs.reshape(len(errors), -1)
 
     def directions(
         self,
@@ -117,7 +125,8 @@ class Emulators:
         not been explored counts as a fair fit.
         """
         errors = np.vstack([np.zeros(len(self.is_log)), directions, -directions])[:, None]
-        step, result = max(4, 8 * _VALUES_AT_ONCE // errors.size), np.empty(len(theta))
+        step = int(np.clip(8 * _VALUES_AT_ONCE // len(self.is_log), 4, 4000))
+        result = np.empty(len(theta))
         for start in range(0, len(theta), step):
             rows = slice(start, start + step)
             prediction = self.predict([x[rows] for x in inputs])

@@ -58,6 +58,8 @@ def to_logs(outputs: np.ndarray, is_log: np.ndarray) -> np.ndarray:
 def from_logs(values: np.ndarray, is_log: np.ndarray) -> np.ndarray:
     """The inverse of `to_logs`, in place."""
     with np.errstate(over="ignore"):
+        if is_log.all():  # several times as fast as under a mask
+            return np.exp(values, out=values)
         return np.exp(values, out=values, where=is_log) if is_log.any() else values
 
 

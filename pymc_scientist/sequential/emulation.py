@@ -22,6 +22,9 @@ _SHARPNESS = 5  # on the log odds of success: a solver's failure is not a matter
 _REACH = 3  # times the larger errors among the particles at which the last solves were aimed
 _STEEPNESS = 20  # beyond that, the likelihood falls as this power of the error
 _BOLD_DIRECTIONS = 4  # of the errors, which may matter far away though they do not nearby
+_FEWEST_SWEEPS = 4
+PILOT_SWEEPS = 30  # a rung, where the particles stand for the posterior in its test
+_LONG_OUTPUT = 5000  # values, beyond which the time goes to the model's likelihood
 
 
 @stored("emulation")
@@ -141,7 +144,9 @@ class Search:
         rng: np.random.Generator,
     ) -> None:
         self.problem, self.history, self.most_gain, self.rng = problem, history, most_gain, rng
-        self.particles = int(np.clip(30 * len(problem.is_integer), 300, 2000))
+        self.is_costly = problem.output_columns[-1].stop > _LONG_OUTPUT
+        each, fewest = (20, 100) if self.is_costly else (30, 300)
+        self.particles = int(np.clip(each * len(problem.is_integer), fewest, 2000))
         self.theta = problem.sample_prior(self.particles, rng)
         self._prior_inputs = problem.solver_inputs(problem.sample_prior(2000, rng))
         self.cover: GaussianMixture | None = None  # of the particles
@@ -178,14 +183,25 @@ class Search:
             problem.solver_inputs(theta),
             fewest=_BOLD_DIRECTIONS if self.most_gain == np.inf else 0,
         )
+        if self.is_costly and power < 1:
+            directions = directions[:2]  # each costs two more evaluations of the likelihood
         self.emulation = replace(emulation, directions=directions)
         target = partial(self.emulation.log_likelihood, problem, power=power)
-        run = run_tempering(problem, target, 1, self.particles, self.rng, guide, max_sweeps=4)
+        sweeps = self._sweeps(power)
+        run = run_tempering(problem, target, 1, self.particles, self.rng, guide, max_sweeps=sweeps)
         self.log_evidence = run.log_evidence
         points = self.rng.permutation(run.points[0])
         self.theta = problem.from_unconstrained(points)
         fitted = GaussianMixture.fit(points, np.ones(len(points)), 4, self.rng)
         self.cover = fitted.widened(1.2).widened(2, share=0.3)
+
+    def _sweeps(self, power: float) -> int:
+        """A rung. Particles that miss the tails leave the emulators untaught there."""
+        if power == 1:
+            return PILOT_SWEEPS
+        if self.most_gain == np.inf:
+            return _FEWEST_SWEEPS
+        return max(_FEWEST_SWEEPS, 3 * self.problem.most_inputs // 4)
 
     def proposals(self, count: int) -> np.ndarray:
         """Distinct particles (count, parameters), or where they are too few, points like them."""
