@@ -39,7 +39,7 @@ def test_held_out_predictions_are_those_of_a_refit(seed):
 
 @given(st.integers(30, 10**6), st.integers(1, 50))
 def test_rounds_spend_the_whole_budget_and_none_is_tiny(budget, parameters):
-    problem = SimpleNamespace(layout=SimpleNamespace(size=parameters), observed=[0])
+    problem = SimpleNamespace(layout=SimpleNamespace(size=parameters), observed=[0], table=None)
     totals = round_totals(problem, budget, default_rounds(budget))
     assert totals[-1] == budget
     assert np.diff([0, *totals]).min() >= 14
