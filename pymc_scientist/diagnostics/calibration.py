@@ -135,6 +135,8 @@ def _refit(
                 if len(refusals) > _MOST_REFUSED * len(data):
                     raise
             else:
+                if refit.route.needs == "solver":  # "auto" may only now have found one
+                    refit.solvers.require_written_noise()
                 posteriors[k] = layout.as_matrix(result["posterior"].to_dataset())[:draws]
                 if "misspecification" in result.children:
                     alarms.append(result["misspecification"]["flagged"].item())

@@ -154,6 +154,8 @@ def predictive_check(
     model: pm.Model, result: xr.DataTree, rng: np.random.Generator, options: EngineOptions
 ) -> tuple[float, str]:
     """A p-value of the data among the posterior's own predictions; and what misses, if it fails."""
+    if is_emulated(result):
+        return _recorded_check(result)
     belief = fitted_belief(model, result)
     if (runs := replicates(belief, belief.experiment.at({}), rng, options)) is None:
         return np.nan, ""
@@ -161,6 +163,22 @@ def predictive_check(
     observed, labels = structure.data_matrix(structure.data)[0], structure.data_layout.labels
     seen = np.flatnonzero(~structure.missing)
     return judge(np.concatenate(runs)[:, seen], observed[seen], [labels[k] for k in seen])
+
+
+def is_emulated(result: xr.DataTree) -> bool:
+    """Whether "emulate" gave the result, by name or as the choice of "auto"."""
+    return any("log_likelihood_error" in group for group in result.children.values())
+
+
+def _recorded_check(result: xr.DataTree) -> tuple[float, str]:
+    """The test that "emulate" made, which costs no solve and has the noise of an ``epsilon``."""
+    if "misspecification" not in result.children:
+        return np.nan, ""
+    check = result["misspecification"].to_dataset()
+    faults = (
+        culprits(check["miss"].values, list(check["output"].values)) if check["flagged"] else ""
+    )
+    return float(check["p_value"]), faults
 
 
 def judge(runs: np.ndarray, observed: np.ndarray, labels: list[str]) -> tuple[float, str]:

@@ -26,6 +26,7 @@ from pymc_scientist.problem.experiment import Design
 from pymc_scientist.problem.fingerprint import fingerprint_of
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.problem.reuse import data_read_by
+from pymc_scientist.problem.solvers import Solvers
 from pymc_scientist.registry import find_method
 from pymc_scientist.results.datatree import Draws, to_datatree
 from pymc_scientist.science import doubt
@@ -99,7 +100,7 @@ class Tracker:
 
     def _forget_if_edited(self, history: History) -> None:
         """Saved runs and scores must be those of this very simulator and prior."""
-        if self.method.needs != "simulator":
+        if self.method.needs == "likelihood":
             return
         compiled = compile_model(self._template(history), None, simulate_latents=True)
         identity, about = compiled.identity(), self._state.simulators.get(self.name)
@@ -122,7 +123,7 @@ class Tracker:
 
     def _new_particles(self, history: History) -> Particles | None:
         model, options, needs = self.hypothesis, self._options, self.method.needs
-        if not isinstance(model, pm.Model) or model.potentials:
+        if needs == "solver" or not isinstance(model, pm.Model) or model.potentials:
             return None
         if any(data_read_by(rv, model.rvs_to_values[rv], ()) for rv in model.observed_RVs):
             return None
@@ -179,15 +180,20 @@ class Tracker:
         return self._cache[key]
 
     def _fit(self, count: int, seed: int) -> xr.DataTree:
+        if self.method.needs == "solver":
+            Solvers(self.model(count), None).require_written_noise()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", MisspecificationWarning)  # the beliefs report it
-            return sample(
+            result = sample(
                 self.method.name,
                 model=self.model(count),
                 random_seed=seed,
                 progressbar=self._progressbar,
                 **pool.store_apart(self._options, str(seed)),
             )
+        if pool.is_emulated(result):  # only its runs show that "auto" has met a solver
+            Solvers(self.model(count), None).require_written_noise()
+        return result
 
     def _mixed(self, seed: int) -> xr.DataTree:
         assert isinstance(self.particles, ExactParticles)
