@@ -103,6 +103,10 @@ class BatchedFunction:
         """False where the graph is run row by row."""
         return self._vectorised is not None
 
+    def compile(self) -> None:
+        """Compile now what the first call would."""
+        (self._vectorised or self._by_row).compile()
+
     def __call__(self, rows: int, *values: Any) -> list[np.ndarray]:
         """Each output, of shape (rows, ...), with NaN in a row that fails one of its checks.
 

@@ -86,6 +86,11 @@ class LazyFunction:
 
     def __call__(self, *values: Any) -> list[Any]:
         """Evaluate the outputs. The values must have the inputs' exact dtypes."""
+        self.compile()
+        return self._thread.function(*values)
+
+    def compile(self) -> None:
+        """Compile the graph for this thread, unless that has been done."""
         if not hasattr(self._thread, "function"):
             with _COMPILING:
                 self._thread.function = pytensor.function(
@@ -95,4 +100,3 @@ class LazyFunction:
                     on_unused_input="ignore",
                     trust_input=True,
                 )
-        return self._thread.function(*values)

@@ -26,6 +26,10 @@ class ModelSimulator:
         self.parameters, self.outputs = parameters, outputs
         self.has_black_box, self.runs_singly = function.has_black_box, function.runs_singly
 
+    def compile(self) -> None:
+        """Compile now what the first run would."""
+        self.function.compile()
+
     def __call__(self, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Map parameters (n, parameters) to raw outputs (n, outputs)."""
         values, failed = self.function.draw(

@@ -67,6 +67,10 @@ class _AcrossDesigns:
         self.outputs = first.outputs
         self.has_black_box, self.runs_singly = first.has_black_box, first.runs_singly
 
+    def compile(self) -> None:
+        for simulator in self._simulators:
+            simulator.compile()
+
     def __call__(self, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         outcomes = np.empty((len(theta), self.outputs.size))
         for number in np.unique(theta[:, -1]):

@@ -24,6 +24,8 @@ class Simulator(Protocol):
     has_black_box: bool
     runs_singly: bool
 
+    def compile(self) -> None: ...
+
     def __call__(self, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray: ...
 
 
@@ -66,6 +68,7 @@ def run_chunk(job: Job, blocks: list[Block], time_slice: float, threaded: bool) 
     seeded = job.simulator.has_black_box and not threaded
     shared = seeds.numpy_global_state() if threaded else None
     try:
+        job.simulator.compile()
         with seeds.keep_global_generators() if seeded else nullcontext():
             for block in blocks:
                 start = time.perf_counter()
@@ -90,11 +93,11 @@ def run_chunk(job: Job, blocks: list[Block], time_slice: float, threaded: bool) 
 def _run_block(job: Job, block: Block, seeded: bool, report: Report) -> np.ndarray:
     seed = seeds.block_seed(job.seed, block.run)
     rng = np.random.default_rng(seed)
-    if seeded:
-        seeds.seed_global_generators(seed)
     watched = job.simulator.has_black_box and block.run < seeds.WATCHED_RUNS
-    before = seeds.Snapshot.take(rng, seeded) if watched else None
     inventory = take_inventory(job.code) if watched else {}
+    if seeded:  # last, because a Dask worker's other threads also draw from `random`
+        seeds.seed_global_generators(seed)
+    before = seeds.Snapshot.take(rng, seeded) if watched else None
     try:
         outputs = job.simulator(block.theta, rng)
     except (UnsupportedModel, MemoryError):  # neither is an outcome of the model
