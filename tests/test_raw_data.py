@@ -1,5 +1,7 @@
 """Likelihoods of long raw outputs: their parts, and their posteriors against exact ones."""
 
+from dataclasses import replace
+
 import cases
 import numpy as np
 import pymc as pm
@@ -12,6 +14,7 @@ from scipy import signal, special, stats
 import pymc_scientist as pms
 from pymc_scientist.densities.arrangement import Arrangement
 from pymc_scientist.densities.context import place_effects
+from pymc_scientist.densities.curve import CurveDensity
 from pymc_scientist.densities.elementwise import ElementwiseDensity, Training
 from pymc_scientist.densities.measurement import Measurement
 from pymc_scientist.densities.spectral import SpectralDensity
@@ -179,3 +182,23 @@ def test_a_large_approximation_error_draws_a_warning_with_a_budget():
     with pytest.warns(UserWarning, match=r"'theta' may be off by about 1\.0.*simulations=2000"):
         fit("rough", model, simulations=100, error=1.0)
     assert fit("rough", model, simulations=100, error=0.3)["approximation_error"]["theta"] == 0.3
+
+
+def test_a_curves_posterior_does_not_leak_to_where_no_run_was_made():
+    rng = np.random.default_rng(0)
+    shapes, theta = rng.normal(size=(3, 20)), rng.uniform(-1, 1, (300, 3))
+    x = rng.normal(np.sin(1.5 * theta) @ shapes, 0.5)
+    measurement, index = Measurement(np.empty(0), has_scale=True), np.arange(20)
+    density = CurveDensity.fit(index, measurement, theta, theta, x, rng)
+    near, far = rng.uniform(-1, 1, (20_000, 3)), rng.uniform(-15, 15, (20_000, 3))
+    far = far[abs(far).max(1) > 1]
+
+    def share_outside(density):
+        masses = [
+            np.exp(density.log_prob(points, 0 * points, np.zeros((1, 20)), False)).mean() * volume
+            for points, volume in [(near, 2**3), (far, 30**3 - 2**3)]
+        ]
+        return masses[1] / sum(masses)
+
+    assert share_outside(density) < 0.001
+    assert share_outside(replace(density, reach=np.inf)) > 0.5

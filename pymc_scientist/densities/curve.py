@@ -5,6 +5,8 @@
 The curve is rotated onto its principal axes, which leaves the noise as it is. Each axis gets its
 own length scale and amplitude by marginal likelihood, so that axes of pure noise stay flat. The
 regression's own variance is added to the noise, which widens the likelihood where runs are few.
+Where it exceeds that at nearly all the runs, the likelihood is cut down: the axes that were flat
+among the runs need not stay so, and the vast space out there would otherwise hold the posterior.
 """
 
 from dataclasses import dataclass
@@ -28,6 +30,8 @@ _LENGTHS = (
 )  # the runs lie about 1 from their centre
 _AMPLITUDES = np.r_[0, 10.0 ** np.arange(-3, 7, 0.25)]  # variances, in units of the noise's
 _CLEAR_GAIN = 4.0  # twice the log evidence by which an axis must be shown to move
+_REACHED_SHARE = 0.9
+_STEEPNESS = 2.0
 _PASSES = 4
 _MOST_CENTRES = 400
 _REPLICATES = 4
@@ -82,6 +86,7 @@ class CurveDensity:
     metric: np.ndarray  # (p, p), which stretches the directions that move the curve
     regressions: list[KernelRegression]
     noise_slopes: np.ndarray  # (1 + noise features,), of the log variance
+    reach: float  # the `_uncertainty` that nearly all the runs are within
 
     @classmethod
     def fit(
@@ -117,7 +122,9 @@ class CurveDensity:
                 metric = _stretched(metric, regressions, points[centres])
         # The sizes are now part of the fit, so only the common factor is learned again.
         _, slopes = _noise(squares, noise_features, sizes, slopes, keep_sizes=True)
-        return cls(index, measurement, centre, sizes, rotation, metric, regressions, slopes)
+        doubts = [fit.variance(fit.features(points)) for fit in regressions]
+        reach = float(np.quantile(_uncertainty(doubts, len(points)), _REACHED_SHARE))
+        return cls(index, measurement, centre, sizes, rotation, metric, regressions, slopes, reach)
 
     def log_prob(
         self, theta: np.ndarray, noise_features: np.ndarray, x: np.ndarray, resample: bool
@@ -130,16 +137,24 @@ class CurveDensity:
         shocks = np.random.default_rng(0)
         means = np.zeros((_REPLICATES if resample else 1, len(theta), len(self.index)))
         variances = np.tile(_variances(noise_features, self.noise_slopes)[:, None], len(self.index))
+        doubts = []
         for fit in self.regressions:
             features, weights = fit.features(theta @ self.metric), fit.weights[None]
             if resample:
                 noise = shocks.standard_normal((_REPLICATES, *fit.weights.shape))
                 weights = weights + (noise - noise.mean(0)) * np.sqrt(fit.variances * 4 / 9)
             means[..., fit.axes] = features @ weights
-            variances[:, fit.axes] += fit.variance(features)
+            doubts.append(fit.variance(features))
+            variances[:, fit.axes] += doubts[-1]
         squares = (1 / variances) @ (z**2).T - 2 * (means / variances) @ z.T
         rest = (means**2 / variances + np.log(2 * np.pi * variances)).sum(2, keepdims=True)
-        return constant - 0.5 * (squares + rest)
+        beyond = (_uncertainty(doubts, len(theta)) - self.reach).clip(0)
+        return constant - 0.5 * (squares + rest) - _STEEPNESS * beyond[:, None]
+
+
+def _uncertainty(variances: list[np.ndarray], count: int) -> np.ndarray:
+    """The regressions' variances (n, axes), in units of the usual noise's, as one number (n,)."""
+    return sum((np.log1p(part).sum(1) for part in variances), np.zeros(count))
 
 
 def _variances(features: np.ndarray, slopes: np.ndarray) -> np.ndarray:
