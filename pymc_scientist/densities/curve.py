@@ -30,8 +30,8 @@ _LENGTHS = (
 )  # the runs lie about 1 from their centre
 _AMPLITUDES = np.r_[0, 10.0 ** np.arange(-3, 7, 0.25)]  # variances, in units of the noise's
 _CLEAR_GAIN = 4.0  # twice the log evidence by which an axis must be shown to move
-_REACHED_SHARE = 0.9
-_STEEPNESS = 2.0
+_REACHED_SHARE = 0.99  # of the runs; a smaller one trims the tails of the posterior
+_STEEPNESS = 3.0  # of the cut, as in a truncation
 _PASSES = 4
 _MOST_CENTRES = 400
 _REPLICATES = 4
