@@ -4,6 +4,8 @@ With `--sbi`, which needs `pip install sbi`, its NPE runs beside it with an embe
 """
 
 import argparse
+from contextlib import chdir
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
@@ -40,8 +42,9 @@ def by_sbi(model, simulations, is_image):
     )
     shape = runs["observed_data"][names[0]].shape if is_image else (len(seen),)
     network = posterior_nn("nsf", embedding_net=CNNEmbedding(shape, kernel_size=3))
-    inference = NPE(density_estimator=network, show_progress_bars=False)
-    density = inference.append_simulations(theta, x).train()
+    with TemporaryDirectory() as folder, chdir(folder):  # sbi writes logs where it stands
+        inference = NPE(density_estimator=network, show_progress_bars=False)
+        density = inference.append_simulations(theta, x).train()
     return density.sample((4000,), seen[None])[:, 0].detach().numpy(), None
 
 
