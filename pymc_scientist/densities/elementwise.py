@@ -21,6 +21,7 @@ from pymc_scientist.densities.measurement import Measurement
 _VALUES_AT_ONCE = 2**18
 _MOST_EXAMPLES = 2**21
 _PROBES = 200  # runs
+_STAND_INS = 10  # for each gap
 
 type Split = tuple[np.ndarray, np.ndarray]  # the training and the held-out runs of each member
 
@@ -85,6 +86,8 @@ class ElementwiseDensity:
             novelty = (1 - series_gaps(arrangement.seen).mean(1, keepdims=True)) ** 2
             novelty = novelty * arrangement.modelled
             shares += novelty * arrangement.modelled.sum(0) / (2 * novelty.sum(0) + 1e-300)
+        if arrangement.has_past and arrangement.gaps is not None:
+            shares += _stand_ins(arrangement.seen, arrangement.gaps)
         places = [_subsample(column, len(x), rng) for column in shares.T]
         contexts: list[list[np.ndarray]] = [[] for _ in places]
         for runs in _chunks(len(x), len(arrangement.index)):
@@ -170,6 +173,17 @@ class ElementwiseDensity:
 def _chunks(runs: int, length: int) -> list[np.ndarray]:
     """Groups of runs whose contexts fit in memory together."""
     return np.array_split(np.arange(runs), min(runs, 1 + runs * length // _VALUES_AT_ONCE))
+
+
+def _stand_ins(seen: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """Shares (t, c) of training for the known elements, which stand in for a gap among them.
+
+    A run shows such a gap only once, but each known element also has neighbours on both sides.
+    """
+    known = seen & ~gaps
+    has_later = np.cumsum(known.any(1)[::-1])[::-1, None] > 0
+    wanted = _STAND_INS * np.sum(gaps & has_later, axis=0)
+    return known * np.minimum(wanted / known.sum(0).clip(1), 1)
 
 
 def _subsample(shares: np.ndarray, runs: int, rng: np.random.Generator) -> np.ndarray:
