@@ -39,13 +39,15 @@ class HierarchySampler:
     def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """Draws (chains, draws, parameters), and the share of them that diverged."""
         problem, shares = self.inputs.problem, {}
-        if self._effects:
-            values = problem.layout.unpack(self.pilot(_PILOT_DRAWS, rng)).values()
-            for rv in self._effects:
-                function = problem.structure.function(standard_parts(rv))
-                shares[rv] = best_shares(*function(_PILOT_DRAWS, *values, *problem.data.values()))
+        pilot = problem.layout.unpack(self.pilot(_PILOT_DRAWS, rng))
+        for rv in self._effects:
+            function = problem.structure.function(standard_parts(rv))
+            parts = function(_PILOT_DRAWS, *pilot.values(), *problem.data.values())
+            shares[rv] = best_shares(*parts)
+        # A chain that starts far out can be flung to a false mode, where no run was made.
+        start = {name: values[-1] for name, values in pilot.items()}
         options = {"tune": _TUNE, "target_accept": 0.85, "quiet": not problem.progressbar}
-        return self._run(shares, draws, chains, rng, **options)
+        return self._run(shares, draws, chains, rng, init="adapt_diag", initvals=start, **options)
 
     @property
     def _effects(self) -> list[Variable]:
