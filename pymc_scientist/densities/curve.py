@@ -18,6 +18,7 @@ from pymc_scientist.base.archive import stored
 from pymc_scientist.densities.backends import NUMPY
 from pymc_scientist.densities.context import denoised
 from pymc_scientist.densities.measurement import Measurement
+from pymc_scientist.numerics.replicates import REPLICATES, replicate_shocks
 from pymc_scientist.numerics.ridge import Ridge
 
 _LENGTHS = (
@@ -35,7 +36,6 @@ _STEEPNESS = 3.0  # of the cut, as in a truncation
 _MOST_AXES = 64
 _PASSES = 4
 _MOST_CENTRES = 400
-_REPLICATES = 4
 
 
 @stored("kernel_regression")
@@ -140,16 +140,14 @@ class CurveDensity:
         white = (self.measurement.standard(NUMPY, values) - self.centre) / self.sizes
         z, (length, axes) = white @ self.rotation, self.rotation.shape
         constant = self.measurement.log_slope(NUMPY, values).sum(1) - np.log(self.sizes).sum()
-        # Replicates stand for fits to overlapping runs, which scatter less than the error does.
         shocks = np.random.default_rng(0)
-        means = np.zeros((_REPLICATES if resample else 1, len(theta), axes))
+        means = np.zeros((REPLICATES if resample else 1, len(theta), axes))
         noise = _variances(noise_features, self.noise_slopes)[:, None]
         variances, doubts = np.tile(noise, axes), []
         for fit in self.regressions:
             features, weights = fit.features(theta @ self.metric), fit.weights[None]
             if resample:
-                shock = shocks.standard_normal((_REPLICATES, *fit.weights.shape))
-                weights = weights + (shock - shock.mean(0)) * np.sqrt(fit.variances * 4 / 9)
+                weights = weights + replicate_shocks(fit.weights.shape, shocks) * fit.variances**0.5
             means[..., fit.axes] = features @ weights
             doubts.append(fit.variance(features))
             variances[:, fit.axes] += doubts[-1]

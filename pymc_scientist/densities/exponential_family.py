@@ -16,12 +16,12 @@ from scipy import linalg
 
 from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.linear_gaussian import LinearGaussian
+from pymc_scientist.numerics.replicates import replicate_shocks
 from pymc_scientist.numerics.sparse_polynomial import monomials
 
 _RUNS_A_CONTRAST = 1000
 _NEWTON_STEPS = 8
 _HALVINGS = 8
-_REPLICATES = 4
 
 
 @stored("exponential_family")
@@ -49,9 +49,7 @@ class ExponentialFamily:
         contrasts = [_Contrast(self, theta[rows], x[rows]) for rows in blocks]
         is_cubic = np.arange(contrasts[0].size) >= slopes.size + size * (size + 3) // 2
         best, root = _maximise(contrasts, is_cubic)
-        # Replicates stand for fits to overlapping runs, which scatter less than the error does.
-        shocks = rng.standard_normal((len(best), _REPLICATES))
-        shocks = 2 / 3 * (shocks - shocks.mean(1, keepdims=True))
+        shocks = replicate_shocks(best.shape, rng).T
         errors = linalg.solve_triangular(root, shocks, trans="T", lower=True).T
         return replace(self, corrections=np.vstack([best, best + errors]))
 

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import linalg, special
 
 from pymc_scientist.base.archive import stored
+from pymc_scientist.numerics.replicates import replicate_shocks
 from pymc_scientist.numerics.sparse_polynomial import monomials
 
 _NEWTON_STEPS = 15
@@ -21,7 +22,6 @@ _EM_STEPS = 4  # after each Newton step
 _LONGEST_STEP = 5.0  # in eta, at any run
 _SETTLED = 0.5  # the square of a step in standard errors, at which the fit stops
 _LARGEST = 30.0  # eta
-_REPLICATES = 4
 
 
 @stored("place_regressions")
@@ -67,9 +67,7 @@ class PlaceRegressions:
             eta = (terms @ best.T).clip(-_LARGEST, _LARGEST)
             if np.vecdot(change, np.matvec(information, change)).max() < _SETTLED:
                 break
-        # Replicates stand for fits to overlapping runs, which scatter less than the error does.
-        shocks = rng.standard_normal((_REPLICATES, *best.shape))
-        errors = np.matvec(np.linalg.cholesky(covariance), 2 / 3 * (shocks - shocks.mean(0)))
+        errors = np.matvec(np.linalg.cholesky(covariance), replicate_shocks(best.shape, rng))
         return cls(index, is_binary, degree, np.concatenate([best[None], best + errors]))
 
     def _natural(self, theta: np.ndarray, fits: slice) -> tuple[np.ndarray, np.ndarray]:
