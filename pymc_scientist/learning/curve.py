@@ -82,7 +82,7 @@ class CurveLearner(Learner):
 
     def applies(self, spec: Spec) -> bool:
         shortest = max(self.shortest, 2 * spec.size)  # else every axis moves, and none is saved
-        return shortest <= spec.length <= self.longest and not is_count(spec.observed)
+        return shortest <= spec.length <= self.longest
 
     def is_quick(self, spec: Spec) -> bool:
         return spec.length <= 400
@@ -92,6 +92,8 @@ class CurveLearner(Learner):
     ) -> Likelihood | None:
         runs = slice(-(self.most_runs if final else self.most_runs // 4), None)
         values, x = data.parameters.values[runs], data.x[runs]
+        if is_count(x).all():  # the data may have been rounded, so only the runs can tell
+            return None
         parts = tables(data.spec)
         columns = [column[column >= 0] for table in parts for column in table.index.T]
         measurements = [choose_measurement(x[:, c], data.scaler(values), rng) for c in columns]
