@@ -51,7 +51,7 @@ class Arrangement:
     @property
     def seen_before(self) -> np.ndarray:
         """How much of each row's past has been seen, at several time scales: (t, f)."""
-        return self._joined(features.series_gaps(self._apart(self.seen)))
+        return self._joined(features.series_gaps(self.apart(self.seen)))
 
     def transposed(self) -> "Arrangement":
         """A grid, read column by column."""
@@ -65,13 +65,13 @@ class Arrangement:
             blocks=self.grid[1],
         )
 
-    def _apart(self, values: np.ndarray) -> np.ndarray:
+    def apart(self, values: np.ndarray) -> np.ndarray:
         """Rows (..., t, f) as series side by side, (..., length, series, f)."""
         series, (*runs, rows, width) = self.blocks if self.restarts else 1, values.shape
         return values.reshape(*runs, series, rows // series, width).swapaxes(-2, -3)
 
     def _joined(self, values: np.ndarray) -> np.ndarray:
-        """The inverse of `_apart`."""
+        """The inverse of `apart`."""
         return values.swapaxes(-2, -3).reshape(*values.shape[:-3], len(self.index), -1)
 
     def signals(self, measurements: list[Measurement], x: np.ndarray) -> list[np.ndarray]:
@@ -104,9 +104,9 @@ class Arrangement:
             others = [part[..., :1] for part in signals[:k] + signals[k + 1 :]]
             if measurement.has_scale or not others:
                 continue
-            outcomes = self._apart(np.concatenate(others, axis=2))
+            outcomes = self.apart(np.concatenate(others, axis=2))
             for atom in measurement.atoms:
-                chosen = self._apart(((x[:, index] == atom) & (index >= 0))[..., None])
+                chosen = self.apart(((x[:, index] == atom) & (index >= 0))[..., None])
                 means.append(self._joined(features.means_where(outcomes, chosen)))
         return means[: _MOST_CHOICE_MEANS // len(signals)]
 
@@ -119,18 +119,18 @@ class Arrangement:
                 past.append(features.grid_past(joined, known, self.grid))
                 fixed = np.hstack([fixed, features.grid_gaps(known, self.grid)])
             else:
-                joined, known = self._apart(joined), self._apart(known)
+                joined, known = self.apart(joined), self.apart(known)
                 past.append(self._joined(features.series_past(joined, known, self.fades_in)))
                 past += self._by_choice(measurements, x, signals) if self.reads_choices else []
                 fixed = np.hstack([fixed, self.seen_before])
                 if self.fades_in:
-                    shares = features.start_shares(self._apart(seen).any(-1))
+                    shares = features.start_shares(self.apart(seen).any(-1))
                     fixed = np.hstack([fixed, self._joined(np.moveaxis(shares, 0, -1))])
             # Counts often use up a stock, so their total so far is read too.
             for m, index in zip(measurements, self.index.T, strict=True):
                 if m.is_count:
                     counts = np.where((index >= 0) & ~np.isin(x[:, index], m.atoms), x[:, index], 0)
-                    counts = self._apart(counts[..., None])
+                    counts = self.apart(counts[..., None])
                     past.append(self._joined(np.cumsum(counts, 1) - counts))
         contexts = []
         for column in range(len(signals)):

@@ -41,12 +41,15 @@ class Form:
         if not self.hidden_covariates:
             training = replace(training, embedding_size=0)
         density = SpectralDensity if self.spectrum else ElementwiseDensity
+        return density.fit(self.arranged(table), theta, x, split, rng, training, pilot)
+
+    def arranged(self, table: Arrangement) -> Arrangement:
+        """The table, as this form reads it."""
         if self.within_columns:
             table = table.transposed()
         if self.within_rows or self.within_columns:
             table = replace(table, grid=(), restarts=True)
-        table = replace(table, has_past=self.past, fades_in=True, reads_choices=True)
-        return density.fit(table, theta, x, split, rng, training, pilot)
+        return replace(table, has_past=self.past, fades_in=True, reads_choices=True)
 
 
 def forms_to_try(table: Arrangement, x: np.ndarray, places_differ: bool, final: bool) -> list[Form]:
@@ -59,14 +62,14 @@ def forms_to_try(table: Arrangement, x: np.ndarray, places_differ: bool, final: 
     hidden = [False, True] if places_differ and final else [places_differ]
     forms = [Form(past, own) for own in hidden for past in (False, True)]
     forms += [
-        replace(panel, hidden_covariates=own) for panel in _panels(table, x) for own in hidden
+        replace(panel, hidden_covariates=own) for panel in panel_forms(table, x) for own in hidden
     ]
     if table.grid and table.modelled.all() and not is_count(x[:, table.index]).any():
         forms.append(Form(spectrum=True))
     return forms
 
 
-def _panels(table: Arrangement, x: np.ndarray) -> list[Form]:
+def panel_forms(table: Arrangement, x: np.ndarray) -> list[Form]:
     """The form for separate series, as of several subjects, if the table may hold such."""
     if not table.grid:
         return [Form(past=True, within_rows=True)] if table.blocks > 1 else []

@@ -7,6 +7,7 @@ from pymc_scientist.learning.elementwise import ElementwiseLearner
 from pymc_scientist.learning.exponential_family import ExponentialFamilyLearner
 from pymc_scientist.learning.protocols import Learner
 from pymc_scientist.learning.regression import RegressionLearner
+from pymc_scientist.learning.state_space import StateSpaceLearner
 from pymc_scientist.learning.vector import (
     ScreeningLearner,
     SummaryLearner,
@@ -31,6 +32,7 @@ def likelihood_learners(
         learners.append(ElementwiseLearner(Training(steps=network.steps, device=network.device)))
         if trials == 1:
             learners += [CurveLearner(), RegressionLearner(), ExponentialFamilyLearner()]
+            learners.append(StateSpaceLearner())
     if trials == 1 and iid is None:
         learners.append(TrialLearner(network))
     return [*learners, SummaryLearner(network), ScreeningLearner(network)]

@@ -1,0 +1,147 @@
+"""What the moments of many runs' series show, before any model of them is fitted.
+
+Series are arrays (t, c, s, n): t rows of c columns, for s series in each of n runs. They are zero
+where ``seen`` (t, c, s) is false.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+from scipy.spatial import KDTree
+
+from pymc_scientist.numerics.kalman import INTERVALS
+
+_LAGS = 8
+_MOST_PATTERNS = 12
+_STANDS_OUT = 1.3  # times the strongest pattern that chance gave
+_CLEAR = 4.0  # standard errors
+_UNEVEN = 0.02  # the variance between rows of the log of their mean squared change
+
+
+def run_sizes(series: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """The root mean square of each column in each run, (c, 1, n)."""
+    return np.sqrt(np.square(series).sum((0, 2)) / seen.sum((0, 2))[:, None] + 1e-24)[:, None]
+
+
+def dependence(residuals: np.ndarray, seen: np.ndarray) -> float:
+    """About how many nats a run would gain by reading its earlier rows; 0 if that is not clear.
+
+    The correlations that the runs share show in their mean. Those that differ between runs, even
+    in sign, show in the product of the estimates from each run's two halves.
+    """
+    scaled = (residuals / run_sizes(residuals, seen)).clip(-5, 5)
+    halves, count = [], residuals.shape[-1]
+    for lag in range(1, min(_LAGS, len(seen) // 2) + 1):
+        products = np.einsum("tisn,tjsn->tijn", scaled[lag:], scaled[:-lag])
+        halves.append([part.sum(0).reshape(-1, count) for part in np.array_split(products, 2)])
+    first, second = np.concatenate(halves, axis=1) / np.sqrt(seen.sum() / seen.shape[1])
+    shared = _clear_mean(first + second)
+    return float(max(shared @ shared / 2, _clear_mean(2 * np.sum(first * second, axis=0))))
+
+
+def unexplained_mean(residuals: np.ndarray, seen: np.ndarray, theta: np.ndarray) -> float:
+    """The share of the residuals that recurs in the run with the nearest theta (n, p), if clear."""
+    scaled = residuals / run_sizes(residuals, seen)
+    nearest = KDTree(theta).query(theta, 2)[1]
+    others = np.where(nearest[:, 1] == np.arange(len(theta)), nearest[:, 0], nearest[:, 1])
+    return float(_clear_mean(np.sum(scaled * scaled[..., others], axis=(0, 1, 2)) / seen.sum()))
+
+
+def _clear_mean(values: np.ndarray) -> np.ndarray:
+    """The mean over the runs of values (..., n), or 0 where chance could explain it."""
+    mean, error = values.mean(-1), values.std(-1) / np.sqrt(values.shape[-1])
+    return mean * (abs(mean) > _CLEAR * error)
+
+
+def guessed_intervals(residuals: np.ndarray, seen: np.ndarray) -> np.ndarray | None:
+    """Which of the `INTERVALS` (t - 1,) lie between the rows, or None if they seem even."""
+    scaled, both = residuals / run_sizes(residuals, seen), (seen[1:] & seen[:-1])[..., None]
+    is_known = both.any((1, 2, 3))
+    changes = np.sum(np.diff(scaled, axis=0) ** 2 * both, axis=(1, 2)) / both.sum((1, 2)).clip(1)
+    if is_known.sum() < 4:
+        return None
+    changes = changes[is_known] / (changes[is_known].mean(0) + 1e-24) + 1e-12
+    logs = np.log(changes.mean(1))
+    chance = np.mean(changes.var(1) / changes.mean(1) ** 2) / changes.shape[1]
+    # Neighbours are compared, since a series that settles down also changes less and less.
+    roughness = np.median(np.diff(logs) ** 2) / 0.91
+    if roughness < _UNEVEN + 3 * chance:
+        return None
+    guess = np.zeros(len(is_known))
+    guess[is_known] = logs
+    return abs(np.log(INTERVALS) - guess[:, None]).argmin(1)
+
+
+@dataclass(frozen=True)
+class MeanFit:
+    """A regression of series on features (n, f), of the least rank that the runs ask for."""
+
+    patterns: np.ndarray  # (t, c, s, r), each about as large as the residuals
+    slopes: np.ndarray  # (r, f), of each pattern's amount
+    residuals: np.ndarray  # (t, c, s, n)
+    units: np.ndarray  # (c, 1, 1), the usual size of each column's residuals
+
+    @classmethod
+    def of(
+        cls,
+        series: np.ndarray,
+        seen: np.ndarray,
+        known: np.ndarray,
+        features: np.ndarray,
+        rng: np.random.Generator,
+    ) -> "MeanFit":
+        """With the ``known`` patterns (t, c, s, k), and any others that stand out from chance."""
+        sizes = run_sizes(_Regression(features, np.ones(len(features))).residuals(series), seen)
+        units = np.median(sizes, axis=2, keepdims=True)
+        weights = 1 / np.sqrt(np.mean((sizes / units) ** 2, axis=(0, 1)) + 0.05)
+        regression = _Regression(features, weights)
+        residuals = regression.residuals(series)
+        weighted = residuals * weights / units
+        tie = np.clip(
+            np.vdot(weighted[1:], weighted[:-1]) / (np.vdot(weighted, weighted) + 1e-300),
+            -0.95,
+            0.95,
+        )
+
+        def whitened(values: np.ndarray) -> np.ndarray:
+            """As (t c s, ...), under an autoregression of the first order."""
+            before = np.concatenate([values[:1], values[:-1]]) * seen[..., None]
+            return ((values - tie * before) / units).reshape(seen.size, -1)
+
+        # With the runs' signs flipped at random, only what chance gives is left.
+        flipped = [residuals * flips for flips in rng.choice([-1, 1], (3, len(features)))]
+        effects = [each @ regression.projector for each in (series, *flipped)]
+        span = linalg.orth(whitened(known))
+        real, *by_chance = (part - span @ (span.T @ part) for part in map(whitened, effects))
+        _, strengths, axes = np.linalg.svd(real, full_matrices=False)
+        limit = _STANDS_OUT * max(np.linalg.norm(part, 2) for part in by_chance)
+        found = effects[0] @ axes[strengths > limit][:_MOST_PATTERNS].T
+        patterns = _orthogonal(np.concatenate([known, found], axis=-1), whitened)
+        patterns /= np.sqrt(np.mean((patterns / units) ** 2, axis=(0, 1, 2)))
+        slopes = np.linalg.lstsq(whitened(patterns), whitened(series @ regression.solver))[0]
+        return cls(patterns, slopes, series - patterns @ slopes @ features.T, units)
+
+
+def _orthogonal(patterns: np.ndarray, whitened: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """The fewest patterns with the same span."""
+    patterns = patterns / (np.linalg.norm(whitened(patterns), axis=0) + 1e-300)
+    _, sizes, axes = np.linalg.svd(whitened(patterns), full_matrices=False)
+    return patterns @ axes[sizes > 1e-7].T
+
+
+class _Regression:
+    """Least squares on features (n, f), for runs whose noise is one over their weight (n,)."""
+
+    def __init__(self, features: np.ndarray, weights: np.ndarray) -> None:
+        left, sizes, right = np.linalg.svd(weights[:, None] * features, full_matrices=False)
+        kept = sizes > 1e-3 * sizes[0]  # a parameter and its log may be nearly the same
+        self.features, self.leverages = features, np.square(left[:, kept]).sum(1)
+        self.projector = weights[:, None] * left[:, kept]  # to effects with independent errors
+        self.solver = self.projector / sizes[kept] @ right[kept]  # to coefficients
+
+    def residuals(self, series: np.ndarray) -> np.ndarray:
+        """Enlarged, so that those of outlying runs too are as large as their noise."""
+        fitted = series @ self.solver @ self.features.T
+        return (series - fitted) / np.sqrt(1 - self.leverages.clip(max=0.999))
