@@ -9,8 +9,14 @@ from cases import fit, flat, mean_and_sd, train
 from scipy import stats
 
 import pymc_scientist as pms
+from pymc_scientist.learning.links import SyntheticLink
 from pymc_scientist.numerics import gp_fitting
-from pymc_scientist.numerics.gaussian_process import LOG_NOISE_RANGE, Bumps, trend_features
+from pymc_scientist.numerics.gaussian_process import (
+    LOG_NOISE_RANGE,
+    Bumps,
+    Prediction,
+    trend_features,
+)
 from pymc_scientist.sequential.acquisition import latin_hypercube
 
 
@@ -125,6 +131,24 @@ def test_a_correlation_may_change_with_the_parameters():
     surrogate.surrogate.link.variance_slopes = None
     with pytest.raises(AssertionError, match="mean off"):
         case.check(surrogate.sample(random_seed=0, progressbar=False), bias=0.3)
+
+
+def test_a_trend_in_the_variance_stops_where_the_runs_do():
+    rng = np.random.default_rng(0)
+    inputs = rng.uniform(-0.5, 0.5, (2000, 1))
+    link = SyntheticLink.of(np.zeros(1), inputs, rng.normal(0, np.exp(inputs)))
+    at = np.array([[0.0], [0.25], [0.5], [3.0]])
+    logs = link.log_likelihood(Prediction(at, 0 * at, 0 * at, 1 + 0 * at))
+    np.testing.assert_allclose(logs[:3] - logs[0], -at[:3, 0], atol=0.08)
+    assert logs[3] == logs[2]
+
+
+def test_the_noise_of_a_few_runs_is_not_too_low():
+    """Its log variance has a standard error of 0.02 here, and at its mode a bias of -0.1."""
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(40, 2))
+    process = gp_fitting.fit_gaussian_processes(inputs, 2, rng.normal(size=(40, 120)), rng)
+    assert abs(np.log(process.predict(inputs).noise).mean()) < 0.06
 
 
 def test_noise_that_overshoots_its_limit_is_pulled_back():

@@ -10,8 +10,10 @@ from pymc_scientist.base.archive import stored
 from pymc_scientist.numerics.gaussian_process import GaussianProcesses, Prediction
 from pymc_scientist.numerics.ridge import Ridge
 
-_CLEAR_GAIN = 4  # in held-out squared error, in units of one run's
-_SCORING_STEPS = 3
+_CLEAR_GAIN = 6  # in held-out squared error, in units of one run's
+_SCORING_STEPS = 6
+_OUTLYING = 9.0  # a squared standardised residual; a larger one would throw a step far off
+_LARGEST_LOG = 3.0  # of a factor on a variance
 
 
 def noise_near(
@@ -38,9 +40,8 @@ class SyntheticLink:
 
     observed: np.ndarray  # (k,)
     whitening: np.ndarray  # (k, k), the inverse root of the noise's correlation
-    variance_slopes: np.ndarray | None = (
-        None  # (1 + inputs, k), of the log variance along each of its axes
-    )
+    variance_slopes: np.ndarray | None = None  # (1 + inputs, k), of each axis's log variance
+    log_range: np.ndarray | None = None  # (2, k), the least and the most of those at the runs
 
     @classmethod
     def of(cls, observed: np.ndarray, inputs: np.ndarray, residuals: np.ndarray) -> "SyntheticLink":
@@ -52,16 +53,21 @@ class SyntheticLink:
         shrunk = (1 - share) * correlation + share * np.eye(len(correlation))
         variances, axes = np.linalg.eigh(shrunk)
         whitening = (axes / np.sqrt(variances)).T
-        return cls(observed, whitening, _variance_slopes(inputs, residuals @ whitening.T))
+        slopes = _variance_slopes(inputs, residuals @ whitening.T)
+        if slopes is None:
+            return cls(observed, whitening)
+        # A trend that went on beyond the runs would make far parameters fit any data.
+        log_range = np.quantile(slopes[0] + inputs @ slopes[1:], [0.02, 0.98], axis=0)
+        return cls(observed, whitening, slopes, log_range)
 
     def log_likelihood(self, prediction: Prediction) -> np.ndarray:
         spread = np.sqrt(prediction.noise + prediction.variance)
         white = ((self.observed - prediction.mean) / spread) @ self.whitening.T
         logs = 0.0
         if self.variance_slopes is not None:
-            logs = (self.variance_slopes[0] + prediction.inputs @ self.variance_slopes[1:]).clip(
-                -3, 3
-            )
+            logs = self.variance_slopes[0] + prediction.inputs @ self.variance_slopes[1:]
+            logs = logs if self.log_range is None else np.clip(logs, *self.log_range)
+            logs = np.clip(logs, -_LARGEST_LOG, _LARGEST_LOG)
         return -0.5 * (white**2 / np.exp(logs) + logs).sum(1) - np.log(spread).sum(1)
 
     def cost(self, prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
@@ -76,18 +82,17 @@ def _variance_slopes(inputs: np.ndarray, white: np.ndarray) -> np.ndarray | None
 
     It is a gamma regression by Fisher scoring, kept for the axes on which it clearly predicts.
     """
-    squares = white**2 / (np.mean(white**2, axis=0) + 1e-300)
-    fit = Ridge.fit(inputs, squares)
-    is_clear = len(white) * (squares.var(0) - fit.error) > _CLEAR_GAIN * squares.var(0)
+    squares = white**2
+    held_in = squares.clip(max=_OUTLYING * squares.mean(0))
+    gain = held_in.var(0) - Ridge.fit(inputs, held_in).error
+    is_clear = len(white) * gain > _CLEAR_GAIN * held_in.var(0)
     if not is_clear.any():
         return None
+    logs = np.zeros_like(squares)
     for _ in range(_SCORING_STEPS):
-        logs = (fit(inputs) - fit(inputs).mean(0)).clip(-3, 3)
-        rest = squares / np.exp(logs)
-        fit = Ridge.fit(inputs, logs + rest / (rest.mean(0) + 1e-300))
-    slopes = fit.coefficients * is_clear
-    level = np.log(np.average(np.exp(-inputs @ slopes), axis=0, weights=squares + 1e-300))
-    return np.vstack([level, slopes])
+        fit = Ridge.fit(inputs, logs + np.minimum(squares / np.exp(logs), _OUTLYING) - 1)
+        logs = fit(inputs).clip(-_LARGEST_LOG, _LARGEST_LOG)
+    return np.vstack([fit.intercept, fit.coefficients]) * is_clear
 
 
 @stored("discrepancy_link")

@@ -96,6 +96,10 @@ class HeavyTailedPrior(gpytorch.priors.Prior):
     def log_prob(self, x: torch.Tensor) -> torch.Tensor:
         return -self.power * (x / self.scale).square().log1p()
 
+    def precision(self, x: torch.Tensor) -> torch.Tensor:
+        """Of the normal prior that pulls on x as strongly."""
+        return 2 * self.power / (self.scale**2 + x.square())
+
 
 class TrendAndMatern(gpytorch.kernels.Kernel):
     """A quadratic trend plus a Matern 5/2 term. It reads `trend_features` of the inputs."""
@@ -151,6 +155,15 @@ class LogLinearNoise(gpytorch.Module):
         # Heavy tails let the noise follow a few features closely, and ignore the others.
         self.register_prior("slopes", HeavyTailedPrior(0.4, 1), lambda m: m.weights[:, 1:-bumps])
         self.register_prior("bumps", HeavyTailedPrior(0.25, 1.5), lambda m: m.weights[:, -bumps:])
+
+    @torch.no_grad()
+    def debias(self) -> None:
+        """Raise the level: a fit of k weights to n rows leaves the log variance k / n too low."""
+        information = self.features.T @ self.features / 2
+        priors = [prior.precision(of(self)) for _, _, prior, of, _ in self.named_priors()]
+        precisions = torch.cat([torch.zeros_like(self.weights[:, :1]), *priors], dim=1)
+        shares = torch.linalg.solve(information + precisions.diag_embed(), information)
+        self.weights[:, 0] += shares.diagonal(dim1=1, dim2=2).sum(1) / len(self.features)
 
     def forward(self, *_: Any, **__: Any) -> DiagLinearOperator:
         # Past its upper limit the noise keeps a gradient, or a long step would strand it there.
@@ -271,5 +284,6 @@ def fit_gaussian_processes(
         model = HeteroskedasticGP(inducing, bumps, inputs[rows], targets[rows], factor[rows])
         model.likelihood.noise_covar.weights.data[:, 0] = torch.as_tensor(level)
         maximise(lambda: model.log_posterior() * np.sqrt(len(rows)), model, iterations)
+        model.likelihood.noise_covar.debias()
         process = model.frozen(centre, scale)
     return process if len(rows) == len(x) else condition(process, inputs, y, factor)
