@@ -74,7 +74,8 @@ class Outcome:
     @property
     def spare_normalised(self) -> Any:
         """A rough fit that can give the evidence, if none of the leaders can."""
-        if any(fit.is_normalised for fit in self.fits.values()):
+        # Summaries lead only when they have clearly beaten every density, which must then be off.
+        if self.validation.rests_on_fallbacks or any(f.is_normalised for f in self.fits.values()):
             return None
         return self.validation.best_density
 
