@@ -10,6 +10,7 @@ import pymc as pm
 from scipy import special, stats
 
 import pymc_scientist as pms
+from pymc_scientist.learning.protocols import Parameters, Spec, TrainingSet
 
 EXACT = {"size": 20_000, "random_state": 0}  # how SciPy makes reference draws
 
@@ -25,6 +26,16 @@ def train(method, model, seed=0, **options):
 def flat(result, name):
     values = result["posterior"][name].values
     return values.reshape(values.shape[0] * values.shape[1], -1)
+
+
+def training_set(theta, y, observed=None):
+    """What a learner is given for runs y (n, ...) from the prior. By default one is the data."""
+    x, parameters = y.reshape(len(y), -1).astype(float), Parameters(theta, theta)
+    columns = {"y": np.arange(x.shape[1]).reshape(y.shape[1:])}
+    observed = x[0] if observed is None else observed.ravel()
+    labels, is_integer = list(map(str, range(x.shape[1]))), np.zeros(theta.shape[1], bool)
+    spec = Spec(observed, labels, columns, True, {}, parameters, is_integer, len(x))
+    return TrainingSet(parameters, x, x[:, :0], spec)
 
 
 @dataclass

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from scipy import linalg, stats
 
 import pymc_scientist as pms
-from pymc_scientist.learning.protocols import Parameters, Spec, TrainingSet
 from pymc_scientist.learning.state_space import StateSpaceLearner
 from pymc_scientist.numerics.kalman import INTERVALS, State, Step, System, continuous_steps
 
@@ -113,10 +112,7 @@ def test_a_series_at_hidden_uneven_times():
 def fitted_to_the_prior(model, runs=400):
     rng, drawn = np.random.default_rng(0), pms.simulate(runs, model=model, random_seed=0)
     theta = np.column_stack([drawn["prior"][v.name].values.ravel() for v in model.free_RVs])
-    y, parameters = drawn["prior_predictive"]["y"].values[0], Parameters(theta, theta)
-    x, columns = y.reshape(runs, -1), {"y": np.arange(y[0].size).reshape(y[0].shape)}
-    spec = Spec(x[0], [], columns, True, {}, parameters, np.zeros(theta.shape[1], bool), runs)
-    data = TrainingSet(parameters, x, x[:, :0], spec)
+    data = cases.training_set(theta, drawn["prior_predictive"]["y"].values[0])
     return StateSpaceLearner().fit(data, rng, final=True, previous=None), data
 
 

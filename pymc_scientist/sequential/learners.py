@@ -6,6 +6,7 @@ from pymc_scientist.learning.curve import CurveLearner
 from pymc_scientist.learning.elementwise import ElementwiseLearner
 from pymc_scientist.learning.exponential_family import ExponentialFamilyLearner
 from pymc_scientist.learning.protocols import Learner
+from pymc_scientist.learning.recoding import RecodedLearner
 from pymc_scientist.learning.regression import RegressionLearner
 from pymc_scientist.learning.state_space import StateSpaceLearner
 from pymc_scientist.learning.vector import (
@@ -29,10 +30,11 @@ def likelihood_learners(
         return [whole]
     learners: list[Learner] = [whole]
     if network.estimator == "auto":
-        learners.append(ElementwiseLearner(Training(steps=network.steps, device=network.device)))
+        training = Training(steps=network.steps, device=network.device)
+        learners.append(RecodedLearner(ElementwiseLearner(training)))
         if trials == 1:
-            learners += [CurveLearner(), RegressionLearner(), ExponentialFamilyLearner()]
-            learners.append(StateSpaceLearner())
+            learners += map(RecodedLearner, [CurveLearner(), RegressionLearner()])
+            learners += [ExponentialFamilyLearner(), RecodedLearner(StateSpaceLearner())]
     if trials == 1 and iid is None:
         learners.append(TrialLearner(network))
     return [*learners, SummaryLearner(network), ScreeningLearner(network)]

@@ -11,6 +11,7 @@ import numpy as np
 from pymc_scientist.densities.conditional import NetworkSettings
 from pymc_scientist.learning.elementwise import ElementwiseLearner
 from pymc_scientist.learning.protocols import Learner, Spec
+from pymc_scientist.learning.recoding import RecodedLearner
 from pymc_scientist.learning.score import ScoreLearner
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.sequential.loop import Start, run_rounds
@@ -30,7 +31,8 @@ def with_scores(
     rng: np.random.Generator,
 ) -> tuple[list[Learner], Start]:
     """The learners and the start for the rest of the budget; as they are, for a shorter output."""
-    product = next((each for each in learners if isinstance(each, ElementwiseLearner)), None)
+    inner = (each.learner for each in learners if isinstance(each, RecodedLearner))
+    product = next((each for each in inner if isinstance(each, ElementwiseLearner)), None)
     if product is None or spec.length <= _LONGEST_PRODUCT:
         return learners, start
     thinned = replace(product, members=1, share=_AIMING_TERMS * spec.size / spec.length)
@@ -38,5 +40,5 @@ def with_scores(
     outcome = run_rounds(problem, spec, [thinned], early, start, rng)
     score = ScoreLearner(outcome.fits[product.name], network)
     start = Start(outcome.history, truncation=outcome.terms.truncation)
-    others = [each for each in learners if each is not product]
+    others = [each for each in learners if each.name != product.name]
     return [score, *others], start if problem.simulations_left else start.holding_out(2)
