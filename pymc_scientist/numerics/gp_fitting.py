@@ -162,7 +162,7 @@ class LogLinearNoise(gpytorch.Module):
         information = self.features.T @ self.features / 2
         priors = [prior.precision(of(self)) for _, _, prior, of, _ in self.named_priors()]
         precisions = torch.cat([torch.zeros_like(self.weights[:, :1]), *priors], dim=1)
-        shares = torch.linalg.solve(information + precisions.diag_embed(), information)
+        shares = torch.linalg.inv(information + precisions.diag_embed()) @ information
         self.weights[:, 0] += shares.diagonal(dim1=1, dim2=2).sum(1) / len(self.features)
 
     def forward(self, *_: Any, **__: Any) -> DiagLinearOperator:
