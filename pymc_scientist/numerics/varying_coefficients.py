@@ -3,7 +3,8 @@
     eta[n] = W features[n],    W[k, f] ~ Normal(centre[k, f], 1 / precision[k, f])
 
 W is found by Fisher scoring with Levenberg's damping. The terms of one natural parameter and one
-degree share a precision, which follows MacKay's update, so those that only fit noise fade away.
+degree share a precision, which follows MacKay's update, so higher terms, which start near
+zero, are released only where the runs ask for them.
 """
 
 from dataclasses import dataclass, replace
@@ -14,13 +15,14 @@ from scipy import linalg
 
 from pymc_scientist.numerics.replicates import replicate_shocks
 
-_PRECISIONS = np.array([0.25, 4.0, 100.0, 1000.0])  # at first, of a term of each degree
+_PRECISIONS = np.array([0.25, 4.0, 2e3, 1e5])  # at first, of a term of each degree
 _PRECISION_RANGE = (0.1, 1e7)
 _MOST_STEPS = 25
 _MOST_RETRIES = 6  # of a step, each with more damping
 _SETTLED = 0.004  # nats a run, that a step must gain
 _NEARLY_SETTLED = 0.1  # the gain from which the precisions are learned
 _SLIGHT_DAMPING = 0.1
+_RELEASE = 3.0  # a fall of a precision, after which its terms get another step
 _JITTER = 1e-10
 
 
@@ -91,9 +93,10 @@ class VaryingCoefficients:
                 damping = max(8 * damping, 0.01)
             # A strongly damped step gains little, however far the mode is.
             gain = (before - fit._loss) / len(features) * min(1 + damping / _SLIGHT_DAMPING, 4)
-            if gain < _NEARLY_SETTLED:
-                fit = fit._with_likelier_precisions()
-            if not gain > _SETTLED:
+            if gain >= _NEARLY_SETTLED:
+                continue
+            fit, precisions = fit._with_likelier_precisions(), fit.precisions
+            if not gain > _SETTLED and np.all(fit.precisions > precisions / _RELEASE):
                 break
         return fit
 
@@ -106,10 +109,10 @@ class VaryingCoefficients:
         wanted = wanted.clip(self.precisions / 10, self.precisions * 10).clip(*_PRECISION_RANGE)
         return replace(self, precisions=np.where(self.degrees > 0, wanted, self.precisions))
 
-    def replicates(self, rng: np.random.Generator) -> np.ndarray:
-        """The weights as fits to resampled runs would give them, (replicates, k, f)."""
+    def errors(self, rng: np.random.Generator) -> np.ndarray:
+        """How fits to resampled runs would differ from this one, (replicates, k, f)."""
         errors = replicate_shocks((self.weights.size,), rng) @ self._inverse_root
-        return self.weights + errors.reshape(-1, *self.weights.shape)
+        return errors.reshape(-1, *self.weights.shape)
 
 
 def _derivatives(

@@ -2,13 +2,13 @@
 
 from pymc_scientist.densities.conditional import NetworkSettings
 from pymc_scientist.densities.elementwise import Training
+from pymc_scientist.learning.correlated import CorrelatedLearner
 from pymc_scientist.learning.curve import CurveLearner
 from pymc_scientist.learning.elementwise import ElementwiseLearner
 from pymc_scientist.learning.exponential_family import ExponentialFamilyLearner
 from pymc_scientist.learning.protocols import Learner
 from pymc_scientist.learning.recoding import RecodedLearner
 from pymc_scientist.learning.regression import RegressionLearner
-from pymc_scientist.learning.state_space import StateSpaceLearner
 from pymc_scientist.learning.vector import (
     ScreeningLearner,
     SummaryLearner,
@@ -34,7 +34,7 @@ def likelihood_learners(
         learners.append(RecodedLearner(ElementwiseLearner(training)))
         if trials == 1:
             learners += map(RecodedLearner, [CurveLearner(), RegressionLearner()])
-            learners += [ExponentialFamilyLearner(), RecodedLearner(StateSpaceLearner())]
+            learners += [ExponentialFamilyLearner(), RecodedLearner(CorrelatedLearner())]
     if trials == 1 and iid is None:
         learners.append(TrialLearner(network))
     return [*learners, SummaryLearner(network), ScreeningLearner(network)]

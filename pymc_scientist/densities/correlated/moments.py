@@ -12,6 +12,7 @@ from scipy import linalg
 from scipy.spatial import KDTree
 
 from pymc_scientist.numerics.kalman import INTERVALS
+from pymc_scientist.numerics.ridge import Ridge
 
 _LAGS = 8
 _MOST_PATTERNS = 12
@@ -25,7 +26,7 @@ def run_sizes(series: np.ndarray, seen: np.ndarray) -> np.ndarray:
     return np.sqrt(np.square(series).sum((0, 2)) / seen.sum((0, 2))[:, None] + 1e-24)[:, None]
 
 
-def dependence(residuals: np.ndarray, seen: np.ndarray) -> float:
+def serial_dependence(residuals: np.ndarray, seen: np.ndarray) -> float:
     """About how many nats a run would gain by reading its earlier rows; 0 if that is not clear.
 
     The correlations that the runs share show in their mean. Those that differ between runs, even
@@ -41,6 +42,16 @@ def dependence(residuals: np.ndarray, seen: np.ndarray) -> float:
     return float(max(shared @ shared / 2, _clear_mean(2 * np.sum(first * second, axis=0))))
 
 
+def pooled_dependence(residuals: np.ndarray) -> float:
+    """About how many nats a run of values (m, n) would gain by their correlations; 0 if not clear.
+
+    The product of the estimates from two halves of the runs is free of bias.
+    """
+    halves = np.corrcoef(residuals[:, ::2].clip(-5, 5)), np.corrcoef(residuals[:, 1::2].clip(-5, 5))
+    products = np.prod(halves, axis=0)[np.triu_indices(len(residuals), 1)]
+    return float(_clear_mean(products) * len(products) / 2)
+
+
 def unexplained_mean(residuals: np.ndarray, seen: np.ndarray, theta: np.ndarray) -> float:
     """The share of the residuals that recurs in the run with the nearest theta (n, p), if clear."""
     scaled = residuals / run_sizes(residuals, seen)
@@ -50,7 +61,7 @@ def unexplained_mean(residuals: np.ndarray, seen: np.ndarray, theta: np.ndarray)
 
 
 def _clear_mean(values: np.ndarray) -> np.ndarray:
-    """The mean over the runs of values (..., n), or 0 where chance could explain it."""
+    """The mean over the last axis of values (..., n), or 0 where chance could explain it."""
     mean, error = values.mean(-1), values.std(-1) / np.sqrt(values.shape[-1])
     return mean * (abs(mean) > _CLEAR * error)
 
@@ -78,10 +89,11 @@ def guessed_intervals(residuals: np.ndarray, seen: np.ndarray) -> np.ndarray | N
 class MeanFit:
     """A regression of series on features (n, f), of the least rank that the runs ask for."""
 
-    patterns: np.ndarray  # (t, c, s, r), each about as large as the residuals
+    patterns: np.ndarray  # (t, c, s, r), in the `units`, and of about unit size
     slopes: np.ndarray  # (r, f), of each pattern's amount
     residuals: np.ndarray  # (t, c, s, n)
     units: np.ndarray  # (c, 1, 1), the usual size of each column's residuals
+    log_size: np.ndarray  # (f,), a regression of each run's log size, in those units
 
     @classmethod
     def of(
@@ -90,6 +102,7 @@ class MeanFit:
         seen: np.ndarray,
         known: np.ndarray,
         features: np.ndarray,
+        degrees: np.ndarray,
         rng: np.random.Generator,
     ) -> "MeanFit":
         """With the ``known`` patterns (t, c, s, k), and any others that stand out from chance."""
@@ -120,8 +133,25 @@ class MeanFit:
         found = effects[0] @ axes[strengths > limit][:_MOST_PATTERNS].T
         patterns = _orthogonal(np.concatenate([known, found], axis=-1), whitened)
         patterns /= np.sqrt(np.mean((patterns / units) ** 2, axis=(0, 1, 2)))
-        slopes = np.linalg.lstsq(whitened(patterns), whitened(series @ regression.solver))[0]
-        return cls(patterns, slopes, series - patterns @ slopes @ features.T, units)
+        amounts = np.linalg.lstsq(whitened(patterns), whitened(series))[0]
+        slopes = _best_polynomials(features, degrees, amounts.T, weights**2)
+        residuals = series - patterns @ slopes @ features.T
+        size = Ridge.fit(features[:, 1:], np.log(run_sizes(residuals, seen) / units).mean(0).T)
+        log_size = np.append(size.intercept, size.coefficients)
+        return cls(patterns / units, slopes, residuals, units, log_size)
+
+
+def _best_polynomials(
+    features: np.ndarray, degrees: np.ndarray, targets: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Coefficients (r, f) for targets (n, r), each up to the degree that predicts it best."""
+    options, errors = np.zeros((degrees.max(), targets.shape[1], len(degrees))), []
+    for highest, option in enumerate(options, 1):
+        is_used = (degrees > 0) & (degrees <= highest)
+        fit = Ridge.fit(features[:, is_used], targets, weights)
+        option[:, 0], option[:, is_used] = fit.intercept, fit.coefficients.T
+        errors.append(fit.error)
+    return options[np.argmin(errors, axis=0), np.arange(targets.shape[1])]
 
 
 def _orthogonal(patterns: np.ndarray, whitened: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

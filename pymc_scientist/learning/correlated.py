@@ -1,10 +1,11 @@
-"""The likelihood of Gaussian series, through a linear state-space model and the Kalman filter.
+"""The likelihood of Gaussian values that are correlated in time, in space or within groups.
 
-Where it holds, `pymc_scientist.densities.state_space` needs far fewer runs than a network does,
-and it carries what is known across a gap or an uneven interval exactly.
+The mean and a few numbers that describe the covariance are polynomials in the parameters. Where
+that holds, it needs far fewer runs than a network does. A state-space model is tried first, and a
+field if that leaves the values correlated. `pymc_scientist.densities.correlated` has both.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,10 @@ import numpy as np
 from pymc_scientist.base.archive import stored
 from pymc_scientist.densities.arrangement import Arrangement
 from pymc_scientist.densities.column import choose_measurement
-from pymc_scientist.densities.series_moments import (
-    MeanFit,
-    dependence,
-    guessed_intervals,
-    unexplained_mean,
-)
-from pymc_scientist.densities.state_space import SeriesValues, StateSpaceDensity, Structure
-from pymc_scientist.densities.state_space_fitting import SeriesRuns, StateSpaceFit
+from pymc_scientist.densities.correlated.density import CorrelatedDensity, SeriesValues
+from pymc_scientist.densities.correlated.moments import MeanFit, unexplained_mean
+from pymc_scientist.densities.correlated.search import MOST_STATES, Search
+from pymc_scientist.densities.correlated.state_search import with_intervals
 from pymc_scientist.learning.curve import NoiseFeatures
 from pymc_scientist.learning.forms import panel_forms
 from pymc_scientist.learning.protocols import Learner, Likelihood, Parameters, Spec, TrainingSet
@@ -52,13 +49,13 @@ class PolynomialTerms:
         return np.r_[0, np.ones(size + self.linear.positive.sum()), of_products].astype(int)
 
 
-@stored("state_space_likelihood")
+@stored("correlated_likelihood")
 @dataclass(frozen=True, repr=False)
-class StateSpaceLikelihood(Likelihood):
-    """A `StateSpaceDensity` of the whole output."""
+class CorrelatedLikelihood(Likelihood):
+    """A `CorrelatedDensity` of the whole output."""
 
     polynomial: PolynomialTerms
-    density: StateSpaceDensity
+    density: CorrelatedDensity
     wanted_variance: float
 
     def log_prob(self, parameters: Parameters, x: np.ndarray) -> np.ndarray:
@@ -81,36 +78,31 @@ class StateSpaceLikelihood(Likelihood):
 
     @property
     def terms(self) -> int:
-        structure = self.density.structure
-        return structure.seen.size * structure.states**2 // 10
+        return self.density.structure.cost
 
     @property
     def notes(self) -> dict[str, Any]:
-        structure = self.density.structure
-        times = "even" if structure.intervals is None else "uneven"
-        return {"states": structure.states, "times": times}
+        return {"covariance": str(self.density.structure)}
 
 
 @dataclass
-class StateSpaceLearner(Learner):
-    """Fits a `StateSpaceLikelihood`."""
+class CorrelatedLearner(Learner):
+    """Fits a `CorrelatedLikelihood`."""
 
     shortest: int = SHORTEST_SHARED
     longest: int = 2500  # the filter takes one row at a time
-    most_states: int = 3  # each column needs one, and the cost grows as their fifth power
-    least_dependence: float = 0.2  # nats a run; with less, the rows are as good as independent
     most_unexplained: float = 0.1  # of the residuals' variance, that may belong to the mean
-    rough_values: int = 40_000  # of the latest runs, from which the states are chosen
+    rough_values: int = 40_000  # of the latest runs, on which the models compete
     rough_runs: tuple[int, int] = (100, 500)  # the fewest and the most of those runs
     most_values: int = 400_000
     variance: float = 10.0  # of its proposals, in units of the posterior's
-    name: str = "state space"
+    name: str = "correlated"
 
     def applies(self, spec: Spec) -> bool:
         if not self.shortest <= spec.length <= self.longest:
             return False
         parts = tables(spec)
-        return len(parts) == 1 and parts[0].index.shape[1] <= self.most_states
+        return len(parts) == 1 and parts[0].index.shape[1] <= MOST_STATES
 
     def fit(
         self, data: TrainingSet, rng: np.random.Generator, *, final: bool, previous: Any
@@ -129,44 +121,41 @@ class StateSpaceLearner(Learner):
 
     def _fit(
         self, data: TrainingSet, rng: np.random.Generator, final: bool
-    ) -> StateSpaceLikelihood | None:
+    ) -> CorrelatedLikelihood | None:
         spec = data.spec
         few = int(np.clip(self.rough_values // spec.length, *self.rough_runs))
-        latest = slice(-max(few, final * self.most_values // spec.length), None)
+        latest = slice(-max(few, self.most_values // spec.length), None)
         theta, x = data.parameters.values[latest], data.x[latest]
-        table = None if is_count(x).all() else _as_series(tables(spec)[0], x)
-        if table is None:
+        if is_count(x).all():
             return None
-        scaled = data.scaler(theta)
-        measurements = [choose_measurement(x[:, c[c >= 0]], scaled, rng) for c in table.index.T]
+        table, scaled = _as_series(tables(spec)[0], x), data.scaler(theta)
+        measurements = [
+            choose_measurement(x[-few:, c[c >= 0]], scaled[-few:], rng) for c in table.index.T
+        ]
         if any(m.atoms.size or m.is_count for m in measurements):
             return None
         values = SeriesValues(table.apart(table.index).swapaxes(1, 2), measurements)
         polynomial = PolynomialTerms(NoiseFeatures.fit(data), affordable_degrees(*theta.shape)[-1])
         z, seen, features = values(x), values.index >= 0, polynomial(theta)
-        mean = MeanFit.of(z, seen, _known_patterns(table, seen), features, rng)
-        if dependence(mean.residuals, seen) < self.least_dependence:
-            return None
+        mean = MeanFit.of(z, seen, _known_patterns(table, seen), features, polynomial.degrees, rng)
         if unexplained_mean(mean.residuals, seen, scaled) > self.most_unexplained:
-            return None  # the states would stand in for a curve that is no polynomial in theta
-        intervals, z = guessed_intervals(mean.residuals, seen), z / mean.units
-        runs = SeriesRuns(Structure(seen, mean.patterns / mean.units, seen.shape[1], intervals), z)
-        fit = StateSpaceFit.guess(runs, features, polynomial.degrees, mean)
-        fit = fit.on(z[..., -few:], features[-few:]).with_enough_states(self.most_states)
-        if len(x) > few:
-            fit = fit.on(z, features).fitted(passes=1)
-        weights = np.concatenate([fit.coefficients.weights[None], fit.coefficients.replicates(rng)])
-        density = StateSpaceDensity(values, mean.units.ravel(), fit.runs.structure, weights)
+            return None  # a covariance would stand in for a curve that is no polynomial in theta
+        search = Search(z / mean.units, seen, features, polynomial.degrees, mean, few)
+        fit = search.best(has_order=not table.grid)
+        if fit is None:
+            return None
+        if final and len(x) > few:
+            fit = with_intervals(replace(fit, z=search.z, features=features), passes=1)
+        weights, errors = fit.coefficients.weights, fit.coefficients.errors(rng)
+        density = CorrelatedDensity(values, mean.units.ravel(), fit.structure, weights, errors)
         variance = min(self.variance, spec.length / spec.size)
-        return StateSpaceLikelihood(polynomial, density, variance)
+        return CorrelatedLikelihood(polynomial, density, variance)
 
 
-def _as_series(table: Arrangement, x: np.ndarray) -> Arrangement | None:
-    """The table as one series or as several side by side; None for an image."""
+def _as_series(table: Arrangement, x: np.ndarray) -> Arrangement:
+    """The table as several series side by side, if it holds such."""
     forms = panel_forms(table, x)
-    if not forms:
-        return None if table.grid else table
-    return forms[0].arranged(table)
+    return forms[0].arranged(table) if forms else table
 
 
 def _known_patterns(table: Arrangement, seen: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The state-space learner: its filter against dense algebra, and its posteriors against exact."""
+"""Correlated Gaussian values: the filter against dense algebra, and posteriors against exact."""
 
 import cases
 import numpy as np
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import linalg, stats
 
 import pymc_scientist as pms
-from pymc_scientist.learning.state_space import StateSpaceLearner
+from pymc_scientist.learning.correlated import CorrelatedLearner
 from pymc_scientist.numerics.kalman import INTERVALS, State, Step, System, continuous_steps
 
 
@@ -93,11 +93,33 @@ def subjects(between, within):
     return between**2 * np.kron(np.eye(9), np.ones((10, 10))) + within**2 * np.eye(90)
 
 
+PLACES = np.random.default_rng(2).random((40, 2))
+GROUPS = np.random.default_rng(3).integers(8, size=40)
+
+
+def survey(length, size):
+    distances = np.linalg.norm(PLACES[:, None] - PLACES, axis=2)
+    return size**2 * (np.exp(-3 * distances / length**0.5) + 0.1 * np.eye(40))
+
+
+def shuffled_groups(between, within):
+    return between * (GROUPS[:, None] == GROUPS) + within * np.eye(40)
+
+
+def test_a_field_at_hidden_places(tmp_path):
+    case = gaussian_case(survey, (40,))
+    train("auto", case.model, simulations=600).save(tmp_path / "auto")
+    result = pms.load(tmp_path / "auto", model=case.model).sample(random_seed=0, progressbar=False)
+    assert result["auto"]["covariance"].item() == "field on a map"
+    case.check(result, bias=0.2)
+    assert result["posterior"].attrs["log_evidence"] == pytest.approx(case.log_evidence, abs=1)
+
+
 def test_a_hidden_walk_with_a_long_gap_is_exact_from_few_runs(tmp_path):
     case = gaussian_case(hidden_walk, (50,), missing=range(15, 30), decimals=0)
     train("auto", case.model, simulations=500).save(tmp_path / "auto")
     result = pms.load(tmp_path / "auto", model=case.model).sample(random_seed=0, progressbar=False)
-    assert "state space" in result["auto"]["choice"].item()
+    assert "correlated" in result["auto"]["choice"].item()
     case.check(result, bias=0.15)
     assert result["posterior"].attrs["log_evidence"] == pytest.approx(case.log_evidence, abs=0.5)
 
@@ -105,7 +127,7 @@ def test_a_hidden_walk_with_a_long_gap_is_exact_from_few_runs(tmp_path):
 def test_a_series_at_hidden_uneven_times():
     case = gaussian_case(uneven_decay, (50,))
     result = fit("auto", case.model, simulations=500)
-    assert result["auto"]["times"].item() == "uneven"
+    assert result["auto"]["covariance"].item() == "one state at uneven times"
     case.check(result, bias=0.2)
 
 
@@ -113,15 +135,20 @@ def fitted_to_the_prior(model, runs=400):
     rng, drawn = np.random.default_rng(0), pms.simulate(runs, model=model, random_seed=0)
     theta = np.column_stack([drawn["prior"][v.name].values.ravel() for v in model.free_RVs])
     data = cases.training_set(theta, drawn["prior_predictive"]["y"].values[0])
-    return StateSpaceLearner().fit(data, rng, final=True, previous=None), data
+    return CorrelatedLearner().fit(data, rng, final=True, previous=None), data
 
 
 @pytest.mark.parametrize(
-    ("covariance", "shape", "states"), [(damped_cycle, (50,), 2), (subjects, (9, 10), 1)]
+    ("covariance", "shape", "found"),
+    [
+        (damped_cycle, (50,), "2 states"),
+        (subjects, (9, 10), "one state"),
+        (shuffled_groups, (40,), "groups"),
+    ],
 )
-def test_it_finds_the_states_and_the_density(covariance, shape, states):
+def test_it_finds_the_structure_and_the_density(covariance, shape, found):
     likelihood, data = fitted_to_the_prior(gaussian_case(covariance, shape).model)
-    assert likelihood.notes == {"states": states, "times": "even"}
+    assert likelihood.notes == {"covariance": found}
     theta, x = data.parameters.values, data.x
     matrices = covariance(*np.exp(theta).T[..., None, None])
     exact = [stats.multivariate_normal.logpdf(y, cov=m) for y, m in zip(x, matrices, strict=True)]

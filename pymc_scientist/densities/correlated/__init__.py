@@ -1,0 +1,1 @@
+"""Gaussian outputs whose mean and covariance change smoothly with the parameters."""
