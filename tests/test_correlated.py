@@ -106,6 +106,11 @@ def shuffled_groups(between, within):
     return between * (GROUPS[:, None] == GROUPS) + within * np.eye(40)
 
 
+def nuisance(size, noise):
+    shapes = np.array([np.cos(STEPS / 9), np.random.default_rng(4).normal(size=50)])
+    return size * shapes.T @ shapes + noise / 4 * np.eye(50)
+
+
 def test_a_field_at_hidden_places(tmp_path):
     case = gaussian_case(survey, (40,))
     train("auto", case.model, simulations=600).save(tmp_path / "auto")
@@ -144,11 +149,12 @@ def fitted_to_the_prior(model, runs=400):
         (damped_cycle, (50,), "2 states"),
         (subjects, (9, 10), "one state"),
         (shuffled_groups, (40,), "groups"),
+        (nuisance, (50,), "2 factors"),
     ],
 )
 def test_it_finds_the_structure_and_the_density(covariance, shape, found):
     likelihood, data = fitted_to_the_prior(gaussian_case(covariance, shape).model)
-    assert likelihood.notes == {"covariance": found}
+    assert likelihood.notes == {"covariance": found, "power": 1}
     theta, x = data.parameters.values, data.x
     matrices = covariance(*np.exp(theta).T[..., None, None])
     exact = [stats.multivariate_normal.logpdf(y, cov=m) for y, m in zip(x, matrices, strict=True)]
@@ -168,3 +174,13 @@ def test_it_declines_independent_noise_about_any_curve(mean):
     with pm.Model() as model:
         pm.Normal("y", mean(pm.Normal("a")), observed=np.full(50, 0.5))
     assert fitted_to_the_prior(model)[0] is None
+
+
+def test_effects_that_are_far_from_gaussian_lower_its_power():
+    def simulate(rng, a, size):
+        return np.exp(a / 2 + rng.normal(0, 0.3)) * rng.normal(size=size).cumsum()
+
+    with pm.Model() as model:
+        pm.Simulator("y", simulate, pm.Normal("a"), observed=np.full(50, 0.5))
+    # The hidden factor has nine times the variance of a log spread from 50 steps.
+    assert fitted_to_the_prior(model)[0].power < 0.2

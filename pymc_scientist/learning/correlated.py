@@ -1,8 +1,8 @@
 """The likelihood of Gaussian values that are correlated in time, in space or within groups.
 
 The mean and a few numbers that describe the covariance are polynomials in the parameters. Where
-that holds, it needs far fewer runs than a network does. A state-space model is tried first, and a
-field if that leaves the values correlated. `pymc_scientist.densities.correlated` has both.
+that holds, it needs far fewer runs than a network does. The models are in
+`pymc_scientist.densities.correlated`.
 """
 
 from dataclasses import dataclass, replace
@@ -12,20 +12,22 @@ import numpy as np
 
 from pymc_scientist.base.archive import stored
 from pymc_scientist.densities.arrangement import Arrangement
-from pymc_scientist.densities.column import choose_measurement
-from pymc_scientist.densities.correlated.density import CorrelatedDensity, SeriesValues
+from pymc_scientist.densities.correlated.density import CorrelatedDensity
 from pymc_scientist.densities.correlated.moments import MeanFit, unexplained_mean
 from pymc_scientist.densities.correlated.search import MOST_STATES, Search
 from pymc_scientist.densities.correlated.state_search import with_intervals
+from pymc_scientist.densities.correlated.values import SeriesValues
 from pymc_scientist.learning.curve import NoiseFeatures
 from pymc_scientist.learning.forms import panel_forms
 from pymc_scientist.learning.protocols import Learner, Likelihood, Parameters, Spec, TrainingSet
+from pymc_scientist.learning.stacking import calibrating_power
 from pymc_scientist.learning.tables import tables
+from pymc_scientist.learning.validation import blocks
 from pymc_scientist.learning.vector import SHORTEST_SHARED
 from pymc_scientist.numerics.scaling import is_count
 from pymc_scientist.numerics.sparse_polynomial import affordable_degrees, monomials
 
-_COMPARED_RUNS = 300
+_TESTED_RUNS = 500
 
 
 @stored("polynomial_terms")
@@ -57,6 +59,7 @@ class CorrelatedLikelihood(Likelihood):
     polynomial: PolynomialTerms
     density: CorrelatedDensity
     wanted_variance: float
+    calibration: float = 1.0
 
     def log_prob(self, parameters: Parameters, x: np.ndarray) -> np.ndarray:
         return self.density.log_prob(self.polynomial(parameters.values), x, resample=False)[0]
@@ -73,6 +76,10 @@ class CorrelatedLikelihood(Likelihood):
         return True
 
     @property
+    def power(self) -> float:
+        return self.calibration
+
+    @property
     def proposal_variance(self) -> float:
         return self.wanted_variance
 
@@ -82,7 +89,7 @@ class CorrelatedLikelihood(Likelihood):
 
     @property
     def notes(self) -> dict[str, Any]:
-        return {"covariance": str(self.density.structure)}
+        return {"covariance": str(self.density.structure), "power": self.calibration}
 
 
 @dataclass
@@ -95,14 +102,14 @@ class CorrelatedLearner(Learner):
     rough_values: int = 40_000  # of the latest runs, on which the models compete
     rough_runs: tuple[int, int] = (100, 500)  # the fewest and the most of those runs
     most_values: int = 400_000
-    variance: float = 10.0  # of its proposals, in units of the posterior's
+    widest: float = 10.0  # of its proposals, in posterior variances
+    bend: float = 1.0  # of the mean, that proposals of that width may have
     name: str = "correlated"
 
     def applies(self, spec: Spec) -> bool:
         if not self.shortest <= spec.length <= self.longest:
             return False
-        parts = tables(spec)
-        return len(parts) == 1 and parts[0].index.shape[1] <= MOST_STATES
+        return len(tables(spec)) == 1
 
     def fit(
         self, data: TrainingSet, rng: np.random.Generator, *, final: bool, previous: Any
@@ -112,12 +119,19 @@ class CorrelatedLearner(Learner):
                 fitted = self._fit(data, rng, final)
         except np.linalg.LinAlgError:
             return None
-        if fitted is None or previous is None:
-            return fitted
+        if fitted is None:
+            return None
         # The search may end at a poor local mode, and no later round would test a final fit.
-        theta, x = data.parameters.values[-_COMPARED_RUNS:], data.x[-_COMPARED_RUNS:]
-        gains = fitted.paired_log_prob(theta, x) - previous.paired_log_prob(theta, x)
-        return fitted if gains.clip(-10, 10).mean() >= 0 else previous
+        parameters, x = data.parameters[-_TESTED_RUNS:], data.x[-_TESTED_RUNS:]
+        if previous is not None:
+            old, new = (each.paired_log_prob(parameters.values, x) for each in (previous, fitted))
+            fitted = fitted if np.clip(new - old, -10, 10).mean() >= 0 else previous
+        if not final:
+            return fitted
+        # Values that are not quite Gaussian can make it overconfident.
+        groups = blocks(parameters.unconstrained, x.shape[1])
+        logs = [fitted.log_prob(parameters[rows], x[rows]) for rows in groups]
+        return replace(fitted, calibration=calibrating_power(logs))
 
     def _fit(
         self, data: TrainingSet, rng: np.random.Generator, final: bool
@@ -129,31 +143,32 @@ class CorrelatedLearner(Learner):
         if is_count(x).all():
             return None
         table, scaled = _as_series(tables(spec)[0], x), data.scaler(theta)
-        measurements = [
-            choose_measurement(x[-few:, c[c >= 0]], scaled[-few:], rng) for c in table.index.T
-        ]
-        if any(m.atoms.size or m.is_count for m in measurements):
+        values = SeriesValues.fit(table, scaled[-few:], x[-few:], rng)
+        if values is None:
             return None
-        values = SeriesValues(table.apart(table.index).swapaxes(1, 2), measurements)
         polynomial = PolynomialTerms(NoiseFeatures.fit(data), affordable_degrees(*theta.shape)[-1])
         z, seen, features = values(x), values.index >= 0, polynomial(theta)
         mean = MeanFit.of(z, seen, _known_patterns(table, seen), features, polynomial.degrees, rng)
         if unexplained_mean(mean.residuals, seen, scaled) > self.most_unexplained:
             return None  # a covariance would stand in for a curve that is no polynomial in theta
         search = Search(z / mean.units, seen, features, polynomial.degrees, mean, few)
-        fit = search.best(has_order=not table.grid)
+        fit = search.best(has_order=not table.grid and len(seen) > 1)
         if fit is None:
             return None
         if final and len(x) > few:
             fit = with_intervals(replace(fit, z=search.z, features=features), passes=1)
         weights, errors = fit.coefficients.weights, fit.coefficients.errors(rng)
         density = CorrelatedDensity(values, mean.units.ravel(), fit.structure, weights, errors)
-        variance = min(self.variance, spec.length / spec.size)
+        # Far-off runs show slopes best, but a polynomial follows a bent mean only so far.
+        variance = self.widest / np.sqrt(max(1, mean.bend / self.bend))
+        variance = max(2.0, min(variance, spec.length / spec.size))
         return CorrelatedLikelihood(polynomial, density, variance)
 
 
 def _as_series(table: Arrangement, x: np.ndarray) -> Arrangement:
     """The table as several series side by side, if it holds such."""
+    if table.index.shape[1] > MOST_STATES:  # each row is taken as a subject, with a few visits
+        return replace(table, blocks=len(table.index), restarts=True)
     forms = panel_forms(table, x)
     return forms[0].arranged(table) if forms else table
 

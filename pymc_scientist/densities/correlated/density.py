@@ -5,35 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_scientist.base.archive import stored
-from pymc_scientist.densities.backends import NUMPY
 from pymc_scientist.densities.correlated.structure import Structure
-from pymc_scientist.densities.measurement import Measurement
+from pymc_scientist.densities.correlated.values import SeriesValues
 
 _IMPOSSIBLE = -1e30
 # Replicates are linear in their errors. A whole step would leave the curved ridges of the fit.
 _STEP = 0.01
-
-
-@stored("series_values")
-@dataclass(frozen=True)
-class SeriesValues:
-    """Where s series of t rows and c columns lie in the output, and their scales."""
-
-    index: np.ndarray  # (t, c, s), into the output's values; -1 where one is missing
-    measurements: list[Measurement]
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        """Outputs (n, k) on their scales, (t, c, s, n); zero where a value is missing."""
-        columns = [
-            measurement.standard(NUMPY, x.T[index]) * (index >= 0)[..., None]
-            for measurement, index in zip(self.measurements, self.index.swapaxes(0, 1), strict=True)
-        ]
-        return np.stack(columns, axis=1)
-
-    def log_slope(self, x: np.ndarray) -> np.ndarray:
-        """The log Jacobian of that map, (n,)."""
-        pairs = zip(self.measurements, self.index.swapaxes(0, 1), strict=True)
-        return np.sum([m.log_slope(NUMPY, x[:, index[index >= 0]]).sum(1) for m, index in pairs], 0)
 
 
 @stored("correlated_density")

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from pymc_scientist.base.archive import stored
-from pymc_scientist.densities.correlated.structure import VALUES_AT_ONCE, Structure, bounded_exp
+from pymc_scientist.densities.correlated.structure import Structure, bounded_exp
 
+_ENTRIES_AT_ONCE = 2**19
 _JITTER = 1e-9  # relative to the field's variance
 _FARTHEST = 30.0  # in length scales; beyond it, the exponential is slow and its value is nothing
 
@@ -56,7 +57,7 @@ class Field(Structure):
 
     @property
     def at_once(self) -> int:
-        return VALUES_AT_ONCE // 4 // self.distances.size
+        return _ENTRIES_AT_ONCE // self.distances.size
 
     @property
     def cost(self) -> int:

@@ -91,7 +91,7 @@ class Fit:
         """The structure's usual values, about that mean and at the size of its residuals."""
         centre = np.zeros((structure.size, len(degrees)))
         parts = structure.split(centre)
-        parts["mean"][:] = mean.slopes
+        parts["mean"][: len(mean.slopes)] = mean.slopes
         for name, values in structure.usual.items():
             parts[name][..., 0] = values
         weights = centre.copy()

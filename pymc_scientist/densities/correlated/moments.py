@@ -16,7 +16,8 @@ from pymc_scientist.numerics.ridge import Ridge
 
 _LAGS = 8
 _MOST_PATTERNS = 12
-_STANDS_OUT = 1.3  # times the strongest pattern that chance gave
+_MOST_DAMPED = 32  # directions of the residuals
+_STANDS_OUT = 1.15  # times the strongest pattern that chance gave
 _CLEAR = 4.0  # standard errors
 _UNEVEN = 0.02  # the variance between rows of the log of their mean squared change
 
@@ -48,7 +49,7 @@ def pooled_dependence(residuals: np.ndarray) -> float:
     The product of the estimates from two halves of the runs is free of bias.
     """
     halves = np.corrcoef(residuals[:, ::2].clip(-5, 5)), np.corrcoef(residuals[:, 1::2].clip(-5, 5))
-    products = np.prod(halves, axis=0)[np.triu_indices(len(residuals), 1)]
+    products = np.nan_to_num(np.prod(halves, axis=0))[np.triu_indices(len(residuals), 1)]
     return float(_clear_mean(products) * len(products) / 2)
 
 
@@ -94,6 +95,7 @@ class MeanFit:
     residuals: np.ndarray  # (t, c, s, n)
     units: np.ndarray  # (c, 1, 1), the usual size of each column's residuals
     log_size: np.ndarray  # (f,), a regression of each run's log size, in those units
+    bend: float  # the squared distance of the means from linear ones, in units of the noise
 
     @classmethod
     def of(
@@ -111,18 +113,7 @@ class MeanFit:
         weights = 1 / np.sqrt(np.mean((sizes / units) ** 2, axis=(0, 1)) + 0.05)
         regression = _Regression(features, weights)
         residuals = regression.residuals(series)
-        weighted = residuals * weights / units
-        tie = np.clip(
-            np.vdot(weighted[1:], weighted[:-1]) / (np.vdot(weighted, weighted) + 1e-300),
-            -0.95,
-            0.95,
-        )
-
-        def whitened(values: np.ndarray) -> np.ndarray:
-            """As (t c s, ...), under an autoregression of the first order."""
-            before = np.concatenate([values[:1], values[:-1]]) * seen[..., None]
-            return ((values - tie * before) / units).reshape(seen.size, -1)
-
+        whitened = _whitening(residuals * weights, seen, units, rng)
         # With the runs' signs flipped at random, only what chance gives is left.
         flipped = [residuals * flips for flips in rng.choice([-1, 1], (3, len(features)))]
         effects = [each @ regression.projector for each in (series, *flipped)]
@@ -138,7 +129,38 @@ class MeanFit:
         residuals = series - patterns @ slopes @ features.T
         size = Ridge.fit(features[:, 1:], np.log(run_sizes(residuals, seen) / units).mean(0).T)
         log_size = np.append(size.intercept, size.coefficients)
-        return cls(patterns / units, slopes, residuals, units, log_size)
+        means = features @ slopes.T
+        curved = means - Ridge.fit(features[:, degrees == 1], means).held_out
+        bend = np.square(whitened(patterns) @ curved.T).sum(0) / np.square(
+            whitened(residuals)
+        ).mean(0)
+        return cls(patterns / units, slopes, residuals, units, log_size, float(bend.mean()))
+
+
+def _whitening(
+    residuals: np.ndarray, seen: np.ndarray, units: np.ndarray, rng: np.random.Generator
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A map from (t, c, s, ...) to (t c s, ...) that leaves such residuals roughly white.
+
+    It is an autoregression of the first order, after which any strong directions are damped.
+    """
+    from sklearn.utils.extmath import randomized_svd
+
+    scaled = residuals / units
+    tie = np.clip(
+        np.vdot(scaled[1:], scaled[:-1]) / (np.vdot(scaled, scaled) + 1e-300), -0.95, 0.95
+    )
+
+    def filtered(values: np.ndarray) -> np.ndarray:
+        before = np.concatenate([values[:1], values[:-1]]) * seen[..., None]
+        return ((values - tie * before) / units).reshape(seen.size, -1)
+
+    rest = filtered(residuals)
+    count, seed = min(_MOST_DAMPED, min(rest.shape) // 2), int(rng.integers(2**32))
+    axes, sizes, _ = randomized_svd(rest, count, n_iter=3, random_state=seed)
+    # The directions in which chance made these runs largest must be left as they are.
+    damping = axes * (1 - 2 * sizes[-1] / (sizes + 1e-300)).clip(0)
+    return lambda values: filtered(values) - damping @ (axes.T @ filtered(values))
 
 
 def _best_polynomials(

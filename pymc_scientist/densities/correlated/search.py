@@ -1,4 +1,4 @@
-"""Choosing among the models of correlated values: a state-space model first, and then a field."""
+"""Choosing among the models of correlated values: states first, then factors, then a field."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
+from pymc_scientist.densities.correlated.factors import Factors, factor_analysis
 from pymc_scientist.densities.correlated.field import Field
 from pymc_scientist.densities.correlated.fitting import Fit
 from pymc_scientist.densities.correlated.moments import (
@@ -20,8 +21,9 @@ from pymc_scientist.densities.correlated.structure import Structure
 
 MOST_STATES = 3  # each column needs one, and the cost grows as their fifth power
 _LARGEST_FIELD = 200  # values; the cost grows as their cube
+_LONGEST_FACTORS = 300  # values of a series; the errors of the loadings add up
 _WORTHWHILE = 0.2  # nats a run
-_MOST_LEFT = 0.2  # of the values' dependence, that a geometry may leave unexplained
+_MOST_LEFT = 0.2  # of the values' dependence, that factors or a field may leave unexplained
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,12 @@ class Search:
     def best(self, has_order: bool) -> Fit | None:
         """None if the values are as good as independent, or if no model describes them."""
         may_be_field = self.seen.shape[1] == 1 and self.seen.sum() <= _LARGEST_FIELD
-        series = self._state_space(may_be_field) if has_order else None
-        if not may_be_field or not self._leaves_room(series):
-            return series
-        field = self._field()
-        if field is None or series is None:
-            return field or series
-        return field if field.gain_over(series) > _WORTHWHILE else series
+        best = self._state_space(may_be_field) if has_order else None
+        if self.seen[..., 0].size <= _LONGEST_FACTORS and self._is_correlated(best):
+            best = _better(best, self._factors())
+        if may_be_field and (_is_smooth(best) or self._is_correlated(best, across_series=True)):
+            best = _better(best, self._field())
+        return best
 
     @cached_property
     def _residuals(self) -> np.ndarray:
@@ -64,13 +65,27 @@ class Search:
         most = 2 if may_be_field and intervals is not None else MOST_STATES
         return with_enough_states(self._guess(structure), most)
 
-    def _leaves_room(self, series: Fit | None) -> bool:
-        """Whether a field might do better."""
-        if series is None:
-            return pooled_dependence(self._residuals[self.seen]) > _WORTHWHILE
-        assert isinstance(series.structure, StateSpace)
-        is_smooth = series.structure.intervals is not None and series.structure.states > 1
-        return is_smooth or pooled_dependence(series.residuals[self.seen]) > _WORTHWHILE
+    def _is_correlated(self, fit: Fit | None, across_series: bool = False) -> bool:
+        """Whether the values, or the errors of a fit's forecasts, still depend on each other."""
+        residuals = self._residuals if fit is None else fit.residuals
+        if across_series:
+            return pooled_dependence(residuals[self.seen]) > _WORTHWHILE
+        return self.seen.shape[2] * pooled_dependence(_by_series(residuals)) > _WORTHWHILE
+
+    def _factors(self) -> Fit | None:
+        residuals, seen = _by_series(self._residuals), self.seen.reshape(-1, self.seen.shape[2])
+        pairs = (seen @ seen.T.astype(int)).clip(1) * len(self.features)
+        loadings, noise = factor_analysis(residuals @ residuals.T / pairs, residuals.shape[1])
+        if not loadings.size:
+            return None
+        # A weak pattern of the mean passes for a factor, so each factor may be a pattern too.
+        shared = loadings.reshape(*self.seen.shape[:2], 1, -1) * self.seen[..., None]
+        patterns = np.concatenate([self.mean.patterns, shared], axis=-1)
+        guess = self._guess(Factors(self.seen, patterns, loadings, noise))
+        left, before = (
+            pooled_dependence(_by_series(r)) for r in (guess.residuals, self._residuals)
+        )
+        return guess.fitted() if left <= _MOST_LEFT * before else None
 
     def _field(self) -> Fit | None:
         from pymc_scientist.densities.correlated.geometry import find_geometry  # it imports torch
@@ -84,3 +99,25 @@ class Search:
             self.seen, self.mean.patterns, found.name, found.distances, found.noise, found.log_odds
         )
         return self._guess(field).fitted()
+
+
+def _by_series(residuals: np.ndarray) -> np.ndarray:
+    """(t, c, s, n) as (t c, s n)."""
+    return residuals.reshape(-1, residuals[0, 0].size)
+
+
+def _is_smooth(fit: Fit | None) -> bool:
+    """Whether it has needed a hidden state at uneven times."""
+    structure = fit and fit.structure
+    return (
+        isinstance(structure, StateSpace)
+        and structure.intervals is not None
+        and structure.states > 1
+    )
+
+
+def _better(first: Fit | None, later: Fit | None) -> Fit | None:
+    """A later model has weights outside its evidence, so must win clearly."""
+    if first is None or later is None:
+        return first or later
+    return later if later.gain_over(first) > _WORTHWHILE else first

@@ -13,10 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_scientist.base.archive import stored
-from pymc_scientist.densities.correlated.structure import VALUES_AT_ONCE, Structure, bounded_exp
-from pymc_scientist.numerics.kalman import State, Step, System, continuous_steps, product
+from pymc_scientist.densities.correlated.structure import Structure, bounded_exp, covariance_of
+from pymc_scientist.numerics.kalman import State, Step, System, continuous_steps
 
-_BATCH = 2**13  # systems that are filtered together; more do not fit in the cache
 _PUSH = 0.4  # of each hidden state on the state before it
 
 
@@ -51,11 +50,8 @@ class StateSpace(Structure):
     def usual(self) -> dict[str, np.ndarray | float]:
         """States with a short memory."""
         diagonal = 0.7 if self.intervals is None else -0.6
-        return super().usual | {"transition": diagonal * np.eye(self.states)}
-
-    @property
-    def at_once(self) -> int:
-        return min(_BATCH // self.seen.shape[2], VALUES_AT_ONCE // self.seen.size)
+        transition, half = diagonal * np.eye(self.states), np.log(0.5)
+        return {"log_noise": half, "log_amplitude": half, "transition": transition}
 
     @property
     def cost(self) -> int:
@@ -66,7 +62,7 @@ class StateSpace(Structure):
         parts = self.split(natural[:, None])
         amplitude = bounded_exp(2 * parts["log_amplitude"][0])
         disturbance, first = (
-            amplitude * _covariance(parts[name], self.states)
+            amplitude * covariance_of(parts[name], self.states)
             for name in ("disturbance", "start_covariance")
         )
         # Nothing else fixes the scale of a hidden state, and a fit would wander along it.
@@ -87,18 +83,9 @@ class StateSpace(Structure):
         return self.system(natural).innovations(self.deviations(natural, z), seen, kinds)
 
 
-def _covariance(entries: np.ndarray, size: int) -> np.ndarray:
-    """From the rows of a unit triangular root, whose diagonal holds the log of each row's scale."""
-    root, diagonal = np.zeros((size, size, *entries.shape[1:])), np.diag_indices(size)
-    root[np.tril_indices(size)] = entries
-    scales, root[diagonal] = bounded_exp(root[diagonal]), 1
-    root *= scales[:, None]
-    return product(root, root.swapaxes(0, 1))
-
-
 def _stable(entries: np.ndarray) -> np.ndarray:
     """A drift under which no state grows: a rotation less a positive definite matrix."""
     size = len(entries)
     upper = np.zeros_like(entries)
     upper[np.triu_indices(size, 1)] = entries[np.triu_indices(size, 1)]
-    return upper - upper.swapaxes(0, 1) - _covariance(entries[np.tril_indices(size)], size)
+    return upper - upper.swapaxes(0, 1) - covariance_of(entries[np.tril_indices(size)], size)

@@ -12,13 +12,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-VALUES_AT_ONCE = 2**21
+from pymc_scientist.numerics.kalman import product
+
+_VALUES_AT_ONCE = 2**21
+_BATCH = 2**13  # series that are filtered together; more do not fit in the cache
 _LARGEST_LOG = 24.0
 
 
 def bounded_exp(logs: np.ndarray) -> np.ndarray:
     """The exponential, kept far from zero and from overflow."""
     return np.exp(logs.clip(-_LARGEST_LOG, _LARGEST_LOG))
+
+
+def covariance_of(entries: np.ndarray, size: int) -> np.ndarray:
+    """From the rows of a unit triangular root, whose diagonal holds the log of each row's scale."""
+    root, diagonal = np.zeros((size, size, *entries.shape[1:])), np.diag_indices(size)
+    root[np.tril_indices(size)] = entries
+    scales, root[diagonal] = bounded_exp(root[diagonal]), 1
+    root *= scales[:, None]
+    return product(root, root.swapaxes(0, 1))
 
 
 @dataclass(frozen=True)
@@ -36,7 +48,7 @@ class Structure(ABC):
     @property
     def usual(self) -> dict[str, np.ndarray | float]:
         """A guess of each group that is not about zero, for values of unit size."""
-        return {"log_noise": np.log(0.5), "log_amplitude": np.log(0.5)}
+        return {}
 
     @abstractmethod
     def innovations(
@@ -49,9 +61,9 @@ class Structure(ABC):
         """
 
     @property
-    @abstractmethod
     def at_once(self) -> int:
         """How many sets of natural parameters are best evaluated together."""
+        return min(_BATCH // self.seen.shape[2], _VALUES_AT_ONCE // self.seen.size)
 
     @property
     @abstractmethod
