@@ -106,6 +106,40 @@ def batch_effect(rng):
     pm.CustomDist("y", *parameters, random=pms.batched(draw), logp=log_density, observed=y)
 
 
+def follow_up(rng):
+    """100 lifetimes, each censored at the end of its own follow-up."""
+    ends, treated = rng.uniform(0.5, 4, 100), np.arange(100) % 2
+    y = np.minimum(rng.lognormal(0.3 + 0.5 * treated, 0.8), ends)
+    mean = pm.Normal("level") + pm.Normal("effect") * treated
+    pm.Censored("y", pm.LogNormal.dist(mean, pm.Uniform("spread", 0.2, 2)), upper=ends, observed=y)
+
+
+def hidden_trend(rng):
+    """60 noisy readings of a level whose slope drifts at random."""
+    response = np.tri(60) @ np.tri(60)
+    y = response @ rng.normal(0, 0.05, 60) + rng.normal(0, 1, 60)
+    drift, noise = pm.LogNormal("drift", -3, 0.7), pm.LogNormal("noise", 0, 0.5)
+    pm.MvNormal("y", 0, drift**2 * (response @ response.T) + noise**2 * np.eye(60), observed=y)
+
+
+def survey(rng):
+    """A smooth Gaussian process at 45 scattered sites."""
+    sites = rng.uniform(0, 10, (45, 2))
+    distances = np.linalg.norm(sites[:, None] - sites, axis=2)
+
+    def covariance(xp, length, size, noise):
+        r = 5**0.5 * distances / length
+        return size**2 * (1 + r + r**2 / 3) * xp.exp(-r) + noise**2 * np.eye(45)
+
+    y = rng.multivariate_normal(np.full(45, 0.5), covariance(np, 3, 1, 0.3))
+    scales = (
+        pm.LogNormal("length", 1, 0.5),
+        pm.LogNormal("size", 0, 0.5),
+        pm.Uniform("noise", 0.1, 1),
+    )
+    pm.MvNormal("y", pm.Normal("level") * np.ones(45), covariance(pt, *scales), observed=y)
+
+
 MODELS = (
     counts_with_covariate,
     heavy_tails,
@@ -115,6 +149,9 @@ MODELS = (
     survival,
     spot,
     batch_effect,
+    follow_up,
+    hidden_trend,
+    survey,
 )
 
 
