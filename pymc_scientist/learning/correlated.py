@@ -111,6 +111,9 @@ class CorrelatedLearner(Learner):
             return False
         return len(tables(spec)) == 1
 
+    def starts_slowly(self, spec: Spec) -> bool:
+        return True
+
     def fit(
         self, data: TrainingSet, rng: np.random.Generator, *, final: bool, previous: Any
     ) -> Likelihood | None:

@@ -192,6 +192,10 @@ class Learner(Protocol):
         """Whether it costs so little that it is tried in every round, even after it has lost."""
         return False
 
+    def starts_slowly(self, spec: Spec) -> bool:
+        """Whether it may fail over the whole prior, and is tried in the last round regardless."""
+        return False
+
     def fit(
         self, data: TrainingSet, rng: np.random.Generator, *, final: bool, previous: Any
     ) -> Likelihood | None:

@@ -200,6 +200,9 @@ class RecodedLearner(Learner):
     def is_quick(self, spec: Spec) -> bool:
         return self.learner.is_quick(spec)
 
+    def starts_slowly(self, spec: Spec) -> bool:
+        return self.learner.starts_slowly(spec)
+
     def fit(
         self, data: TrainingSet, rng: np.random.Generator, *, final: bool, previous: Any
     ) -> Likelihood | None:

@@ -137,7 +137,7 @@ def _contenders(
     names = {learner.name for learner in learners if is_open} | {plainest}
     names = (names - validation.outclassed) | set(validation.weights)
     if is_last:
-        names.add(plainest)
+        names |= {plainest} | {learner.name for learner in learners if learner.starts_slowly(spec)}
     return [learner for learner in learners if learner.name in names or learner.is_quick(spec)]
 
 
