@@ -9,6 +9,7 @@ from scipy import special, stats
 
 import pymc_scientist as pms
 from pymc_scientist.learning.recoding import Recoding
+from pymc_scientist.learning.tables import tables
 
 
 def recoding_of(y, observed=None):
@@ -39,6 +40,15 @@ def test_values_that_the_others_fix_are_dropped(y, kept):
     recoding = recoding_of(y)
     assert list(recoding.kept) == list(np.flatnonzero(kept))
     assert recoding.is_exact
+
+
+def test_a_column_that_never_changes_becomes_a_covariate():
+    stimulus, y = np.linspace(-1, 1, 20), runs(20, 2)
+    y[..., 0] = stimulus
+    recoded = recoding_of(y).of_runs(cases.training_set(np.zeros((100, 1)), y))
+    (table,) = tables(recoded.spec)
+    np.testing.assert_array_equal(recoded.x[:, table.index], y[..., 1:])
+    np.testing.assert_array_equal(table.covariates, stimulus[:, None])
 
 
 def test_rounded_shares_are_dropped_too_but_give_no_evidence():

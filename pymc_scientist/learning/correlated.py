@@ -13,7 +13,8 @@ import numpy as np
 from pymc_scientist.base.archive import stored
 from pymc_scientist.densities.arrangement import Arrangement
 from pymc_scientist.densities.correlated.density import CorrelatedDensity
-from pymc_scientist.densities.correlated.moments import MeanFit, unexplained_mean
+from pymc_scientist.densities.correlated.mean import MeanFit
+from pymc_scientist.densities.correlated.moments import unexplained_mean
 from pymc_scientist.densities.correlated.search import MOST_STATES, Search
 from pymc_scientist.densities.correlated.state_search import with_intervals
 from pymc_scientist.densities.correlated.values import SeriesValues
@@ -107,9 +108,7 @@ class CorrelatedLearner(Learner):
     name: str = "correlated"
 
     def applies(self, spec: Spec) -> bool:
-        if not self.shortest <= spec.length <= self.longest:
-            return False
-        return len(tables(spec)) == 1
+        return self.shortest <= spec.length <= self.longest and len(tables(spec)) == 1
 
     def starts_slowly(self, spec: Spec) -> bool:
         return True

@@ -26,7 +26,7 @@ _ROUNDING = 1e-6  # relative; single precision passes
 @stored("recoding")
 @dataclass(frozen=True)
 class Recoding:
-    """Maps outputs x (n, k) to (x[kept] - x[earlier] - shift) / scale, of shape (n, kept)."""
+    """Maps outputs x (n, k) to x[kept] - x[earlier], measured from any limits: (n, kept)."""
 
     kept: np.ndarray
     earlier: np.ndarray  # -1 where nothing is subtracted
@@ -45,9 +45,8 @@ class Recoding:
         for index in spec.columns.values():
             redundant = _redundant(index, x)
             is_kept[redundant] = False
-            is_exact &= not redundant.size or np.array_equal(
-                redundant, _redundant(index, with_data)
-            )
+            if redundant.size:
+                is_exact &= np.array_equal(redundant, _redundant(index, with_data))
         for table in tables(spec):
             for column in table.index.T:
                 places = column[(column >= 0) & is_kept[column]]
@@ -78,16 +77,20 @@ class Recoding:
         return ~self._is_censored(x) @ -np.log(self._scale)
 
     def of_runs(self, data: TrainingSet) -> TrainingSet:
-        """The same runs, with dropped values as missing ones, and the limits as covariates."""
+        """The same runs, with dropped values as missing ones.
+
+        Columns of limits, or of constants such as a stimulus, become covariates of their rows.
+        """
         spec, covariates = data.spec, dict(data.spec.covariates)
-        position = np.full(spec.length + 1, -1)  # the last one is that of a missing value
+        position = np.full(spec.length + 1, -1)  # the last entry is that of a missing value
         position[self.kept] = np.arange(len(self.kept))
-        levels = np.append(np.where(self.is_ratio, np.log(self._scale), self.limits), np.nan)
+        levels = np.append(np.where(np.ptp(data.x, axis=0) == 0, data.x[0], np.nan), np.nan)
+        levels[self.kept] = np.where(self.is_ratio, np.log(self._scale), self.limits)
         for k, table in enumerate(tables(spec)):
-            known = levels[position[table.index]]
-            known = known[:, np.isfinite(known).any(0)]
+            known = levels[table.index]
+            known = known[:, np.isfinite(known).mean(0) > 0.5]
             if known.size:
-                covariates[f"limits {k}"] = known.reshape(*(table.grid or [len(known)]), -1)
+                covariates[f"levels {k}"] = known.reshape(*(table.grid or [len(known)]), -1)
         recoded = replace(
             spec,
             observed=self(spec.observed[None])[0],
@@ -111,10 +114,8 @@ def _redundant(index: np.ndarray, x: np.ndarray) -> np.ndarray:
     elif index.ndim > 1:
         for axis in (axis for axis, size in enumerate(index.shape) if 1 < size <= WIDEST):
             totals = values.sum(axis + 1)
-            is_whole = np.isfinite(totals[0])
-            if np.all(
-                np.ptp(totals, axis=0)[is_whole] <= tolerance + _ROUNDING * abs(totals[0])[is_whole]
-            ):
+            is_whole, allowed = np.isfinite(totals[0]), tolerance + _ROUNDING * abs(totals[0])
+            if np.all((np.ptp(totals, axis=0) <= allowed)[is_whole]):
                 np.moveaxis(is_fixed, axis, 0)[-1] |= is_whole
                 break
     return index[is_fixed & seen]

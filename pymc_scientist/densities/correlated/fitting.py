@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_scientist.densities.correlated.moments import MeanFit
+from pymc_scientist.densities.correlated.mean import MeanFit
 from pymc_scientist.densities.correlated.structure import Structure
 from pymc_scientist.numerics.varying_coefficients import VaryingCoefficients
 

@@ -9,8 +9,8 @@ from scipy import linalg
 from pymc_scientist.densities.correlated.factors import Factors, factor_analysis
 from pymc_scientist.densities.correlated.field import Field
 from pymc_scientist.densities.correlated.fitting import Fit
+from pymc_scientist.densities.correlated.mean import MeanFit
 from pymc_scientist.densities.correlated.moments import (
-    MeanFit,
     guessed_intervals,
     pooled_dependence,
     serial_dependence,
@@ -82,10 +82,8 @@ class Search:
         shared = loadings.reshape(*self.seen.shape[:2], 1, -1) * self.seen[..., None]
         patterns = np.concatenate([self.mean.patterns, shared], axis=-1)
         guess = self._guess(Factors(self.seen, patterns, loadings, noise))
-        left, before = (
-            pooled_dependence(_by_series(r)) for r in (guess.residuals, self._residuals)
-        )
-        return guess.fitted() if left <= _MOST_LEFT * before else None
+        left = pooled_dependence(_by_series(guess.residuals))
+        return guess.fitted() if left <= _MOST_LEFT * pooled_dependence(residuals) else None
 
     def _field(self) -> Fit | None:
         from pymc_scientist.densities.correlated.geometry import find_geometry  # it imports torch
@@ -108,12 +106,9 @@ def _by_series(residuals: np.ndarray) -> np.ndarray:
 
 def _is_smooth(fit: Fit | None) -> bool:
     """Whether it has needed a hidden state at uneven times."""
-    structure = fit and fit.structure
-    return (
-        isinstance(structure, StateSpace)
-        and structure.intervals is not None
-        and structure.states > 1
-    )
+    if fit is None or not isinstance(fit.structure, StateSpace):
+        return False
+    return fit.structure.intervals is not None and fit.structure.states > 1
 
 
 def _better(first: Fit | None, later: Fit | None) -> Fit | None:
