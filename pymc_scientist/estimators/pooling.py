@@ -2,8 +2,9 @@
 
 The parts are the learners of an ensemble, each fitted to several resamples of the runs. Their
 disagreement measures the error that is due to the finite simulations. Parts that agree are pooled
-by their geometric mean. Between parts that disagree, that mean would be sure of a compromise which
-none of them believes, so their posteriors are mixed, which is wider.
+by their geometric mean, tempered so that the posterior's variance takes in that error. Between
+parts that disagree, that mean would be sure of a compromise which none of them believes, so their
+posteriors are mixed, which is wider.
 """
 
 from dataclasses import dataclass
@@ -79,10 +80,13 @@ def pool(
     disagreement = float(np.max(np.ptp(means, axis=0) / (shares @ spread)))
     between = shares @ (means - shares @ means) ** 2
 
+    # Resamples share most of their runs, so their spread is scaled up as in the jackknife.
+    doubt = 3 * np.mean(between / (shares @ spread) ** 2)
+
     def geometric(theta: np.ndarray) -> np.ndarray:
         parameters = parameters_of(problem, theta)
         logs = [w * m.power * m.log_prob(parameters, x)[:, 0] for w, m in members]
-        return sum(logs) + terms.log_weight(problem, parameters)
+        return sum(logs) / (1 + doubt) + terms.log_weight(problem, parameters)
 
     def mixed(theta: np.ndarray) -> np.ndarray:
         parameters = parameters_of(problem, theta)
@@ -91,8 +95,7 @@ def pool(
 
     is_mixed = disagreement > _TOLERATED
     variance = (shares @ spread) ** 2 + is_mixed * between
-    # Resamples share most of their runs, so their spread is scaled up as in the jackknife. The
-    # second term is the error of a regression on the parameters, which they all have in common.
+    # The second term is the error of a regression on the parameters, which all resamples share.
     error = np.sqrt(3 * between / variance + (problem.layout.size + 2) / runs)
     normalised = [logs for (_, member), logs in pairs if member.is_normalised]
     if not normalised and evidence_from is not None:
