@@ -101,9 +101,12 @@ class Contrast:
         right = (self.features @ coefficients + intercept > 0) == self.labels
         rates = [np.average(right[c], weights=self.weights[c]) for c in (self.labels, ~self.labels)]
         log_ratio = self.observed @ coefficients + intercept
+        own = self.features[self.labels] @ coefficients + intercept
+        # A fit of k coefficients to n runs is steeper than the ratio, by about k / n.
+        steepness = 1 + np.count_nonzero(coefficients) / len(own)
+        log_ratio = own.mean() + (log_ratio - own.mean()) / steepness
         if self.excess > 0:  # beyond the runs a parabola may turn up, where the ratio cannot
-            peak = np.max(self.features[self.labels] @ coefficients) + intercept
-            log_ratio = min(log_ratio, min(peak, 30) - self.excess / 3)
+            log_ratio = min(log_ratio, min(own.max(), 30) - self.excess / 3)
         return log_ratio, float(np.mean(rates)), coefficients != 0
 
 
