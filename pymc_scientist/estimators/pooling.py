@@ -79,24 +79,22 @@ def pool(
     means, spread = _moments(parameters.values, weights)
     disagreement = float(np.max(np.ptp(means, axis=0) / (shares @ spread)))
     between = shares @ (means - shares @ means) ** 2
-
-    # Resamples share most of their runs, so their spread is scaled up as in the jackknife.
-    doubt = 3 * np.mean(between / (shares @ spread) ** 2)
+    is_mixed = disagreement > _TOLERATED
+    variance = (shares @ spread) ** 2 + is_mixed * between
+    # Resamples share most of their runs, so their spread is scaled up as in the jackknife. The
+    # second term is the error of a regression on the parameters, which they all have in common.
+    error = np.sqrt(3 * between / variance + (problem.layout.size + 2) / runs)
 
     def geometric(theta: np.ndarray) -> np.ndarray:
         parameters = parameters_of(problem, theta)
         logs = [w * m.power * m.log_prob(parameters, x)[:, 0] for w, m in members]
-        return sum(logs) / (1 + doubt) + terms.log_weight(problem, parameters)
+        return sum(logs) / (1 + np.mean(error**2)) + terms.log_weight(problem, parameters)
 
     def mixed(theta: np.ndarray) -> np.ndarray:
         parameters = parameters_of(problem, theta)
         logs = powered(replicates_at(parameters)) - log_totals[:, None]
         return logsumexp(logs, axis=0, b=shares[:, None]) + terms.log_weight(problem, parameters)
 
-    is_mixed = disagreement > _TOLERATED
-    variance = (shares @ spread) ** 2 + is_mixed * between
-    # The second term is the error of a regression on the parameters, which all resamples share.
-    error = np.sqrt(3 * between / variance + (problem.layout.size + 2) / runs)
     normalised = [logs for (_, member), logs in pairs if member.is_normalised]
     if not normalised and evidence_from is not None:
         normalised = [evidence_from.replicates(parameters, x)[..., 0]]
