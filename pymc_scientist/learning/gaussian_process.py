@@ -24,6 +24,7 @@ from pymc_scientist.numerics.reduction import is_long
 from pymc_scientist.numerics.scaling import Scaler, squash
 
 GROWTH = 1.35  # of the runs, between one learning of the hyperparameters and the next
+_FEWEST_VALUES = 4  # of an output; a test of its residuals may miss that it is only a choice
 Kernel = str | Callable[[np.ndarray], np.ndarray]
 
 
@@ -141,6 +142,8 @@ class SyntheticLikelihoodLearner(Learner):
         if not (final or is_tested) and previous and previous.is_current(len(data)):
             assert previous.features is not None
             return previous.conditioned(theta, previous.features(data.x))
+        if is_tested and any(1 < len(np.unique(c)) < _FEWEST_VALUES for c in data.x.T):
+            return None
         prior = spec.prior.values
         is_global = self.keeps_prior_scale and _spans(theta, prior)
         inputs = Inputs.of(prior, focus=prior if is_global else theta)
