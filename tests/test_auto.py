@@ -267,7 +267,8 @@ def test_leaders_that_disagree_are_mixed_rather_than_averaged(centre, spread):
     assert pooled.disagreement == pytest.approx(20 * centre, rel=0.15)
     assert pooled.error == pytest.approx(3**0.5 * centre / spread, rel=0.15)
     assert abs(moments["theta"][0]) < 0.15 * spread  # each member's normaliser has its own error
-    assert moments["theta"][1] == pytest.approx(spread, rel=0.05)
+    widening = 1 if pooled.is_mixed else np.sqrt(1 + 3 * (centre / spread) ** 2)
+    assert moments["theta"][1] == pytest.approx(widening * spread, rel=0.03)
 
 
 def test_many_parameters_go_to_a_posterior_network():

@@ -109,7 +109,7 @@ def test_a_network_counts_each_edge_once():
         return special.log_expit((a + b * is_alike) * (2 * y[first, second] - 1)).sum(-1)
 
     case = black_box_case(simulate, log_likelihood)
-    check_with_evidence(case, fit("auto", case.model, simulations=1000), 0.25)
+    check_with_evidence(case, fit("auto", case.model, simulations=3000), 0.25)
 
 
 def test_running_totals_are_read_as_their_steps():

@@ -1,5 +1,6 @@
 """Estimators whose posterior is the prior times a learned likelihood or ratio."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -112,7 +113,7 @@ class SurrogateEstimator(Estimator):
             raise reuse.not_of_trials()
         return LikelihoodEstimator(
             likelihood=reuse.OfSurrogate(partial(self.learned, old)),
-            runs=1,
+            runs=sys.maxsize,  # its error is not known, so the posterior is not widened by it
             terms=reuse.OldTerms.of(self.terms, old),
             provenance=self.provenance,
             notes=self.notes,
