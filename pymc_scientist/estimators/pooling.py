@@ -84,11 +84,12 @@ def pool(
     # Resamples share most of their runs, so their spread is scaled up as in the jackknife. The
     # second term is the error of a regression on the parameters, which they all have in common.
     error = np.sqrt(3 * between / variance + (problem.layout.size + 2) / runs)
+    widening = 1 + np.mean(error**2)
 
     def geometric(theta: np.ndarray) -> np.ndarray:
         parameters = parameters_of(problem, theta)
         logs = [w * m.power * m.log_prob(parameters, x)[:, 0] for w, m in members]
-        return sum(logs) / (1 + np.mean(error**2)) + terms.log_weight(problem, parameters)
+        return sum(logs) / widening + terms.log_weight(problem, parameters)
 
     def mixed(theta: np.ndarray) -> np.ndarray:
         parameters = parameters_of(problem, theta)

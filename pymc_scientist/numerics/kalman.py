@@ -63,6 +63,13 @@ class State:
         mean = np.einsum("ij...,j...->i...", step.transition, self.mean)
         return State(mean, step.spread(self.covariance))
 
+    def given(
+        self, error: np.ndarray, variance: np.ndarray, shared: np.ndarray, is_seen: np.ndarray
+    ) -> "State":
+        """After a forecast's error, which has the covariance ``shared`` (d, ...) with the state."""
+        gain = shared / variance if is_seen.all() else is_seen * shared / variance
+        return State(self.mean + gain * error, self.covariance - gain * shared[:, None])
+
 
 @dataclass(frozen=True)
 class System:
@@ -79,14 +86,13 @@ class System:
 
         A value that is not ``seen`` (c, ...) leaves the state as it is.
         """
-        mean, covariance, errors, variances = state.mean, state.covariance, [], []
+        errors, variances = [], []
         for k, (value, is_seen) in enumerate(zip(row, seen, strict=True)):
-            shared = covariance[k]
+            shared = state.covariance[k]
             variances.append(abs(shared[k]) + self.noise[k])  # rounding may have left it below 0
-            errors.append(value - mean[k])
-            gain = shared / variances[-1] if is_seen.all() else is_seen * shared / variances[-1]
-            mean, covariance = mean + gain * errors[-1], covariance - gain * shared[:, None]
-        return State(mean, covariance), errors, variances
+            errors.append(value - state.mean[k])
+            state = state.given(errors[-1], variances[-1], shared, is_seen)
+        return state, errors, variances
 
     def innovations(
         self, rows: np.ndarray, seen: np.ndarray, kinds: np.ndarray

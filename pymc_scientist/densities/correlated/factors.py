@@ -14,6 +14,7 @@ from scipy import linalg
 
 from pymc_scientist.base.archive import stored
 from pymc_scientist.densities.correlated.structure import Structure, bounded_exp, covariance_of
+from pymc_scientist.numerics.kalman import State
 
 _MOST_FACTORS = 4
 _STANDS_OUT = 1.25  # times the largest variance that chance gives a direction
@@ -52,17 +53,17 @@ class Factors(Structure):
         parts, (_, columns, series) = self.split(natural[:, None]), self.seen.shape
         covariance = covariance_of(parts["effects"], self.loadings.shape[1])
         covariance *= bounded_exp(2 * parts["log_amplitude"][0])
-        noise, mean = bounded_exp(2 * parts["log_noise"]), np.zeros_like(covariance[0])
+        noise = bounded_exp(2 * parts["log_noise"])
+        effects = State(np.zeros_like(covariance[0]), covariance)
         values = self.deviations(natural, z)
         values, seen = values.reshape(-1, *values.shape[2:]), self.seen.reshape(-1, series, 1, 1)
         for k, loading in enumerate(self.loadings):
-            shared = np.tensordot(loading, covariance, 1)
+            shared = np.tensordot(loading, effects.covariance, 1)
             own = noise[k % columns] * self.noise_sizes[k] ** 2
             variances = abs(np.tensordot(loading, shared, 1)) + own
-            errors = values[k] - np.tensordot(loading, mean, 1)
+            errors = values[k] - np.tensordot(loading, effects.mean, 1)
             yield errors, variances
-            gain = shared / variances if seen[k].all() else seen[k] * shared / variances
-            mean, covariance = mean + gain * errors, covariance - gain * shared[:, None]
+            effects = effects.given(errors, variances, shared, seen[k])
 
 
 def factor_analysis(pooled: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ Derivatives are finite differences, which one batched pass gives for all the run
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -104,16 +105,15 @@ class Fit:
         """Of each run, (k, n)."""
         return self.coefficients.weights @ self.features.T
 
-    @property
+    @cached_property
     def residuals(self) -> np.ndarray:
         """The standardised forecast errors (t, c, s, n)."""
         return GaussianRuns(self.structure, self.z).residuals(self.natural)
 
     def gain_over(self, other: "Fit") -> float:
         """In log evidence, for each of the runs that both were fitted to."""
-        return (self.coefficients.log_evidence - other.coefficients.log_evidence) / len(
-            self.features
-        )
+        gain = self.coefficients.log_evidence - other.coefficients.log_evidence
+        return gain / len(self.features)
 
     def fitted(self) -> "Fit":
         """At the mode."""
