@@ -92,6 +92,8 @@ class TemperedPosterior(Scheduled):
 
     merges_rounds: bool = True  # once it has settled, as another fit would aim no better
     settled_narrowing: float = 0.35  # nats of entropy, times the root of the number of parameters
+    momentum: float = 0.35  # the share of a round's narrowing that counts again in the next
+    narrowing: float = 0.0
     entropy: float | None = None  # of the flattened posterior, in the round before
     is_wide: bool = False  # whether the round before was widened much
     reserve: int = 0  # runs that it leaves to another proposal
@@ -135,7 +137,9 @@ class TemperedPosterior(Scheduled):
         size = points.shape[1]
         # Wide runs sharpen a fit, and a narrow round would only drop them from the training set.
         allowed = size * np.log(2) if self.is_wide else self.settled_narrowing * np.sqrt(size)
-        self.is_settled = before - entropy < allowed
+        # The leaders were judged on fits to a wider region, so after a leap a poor one may stall.
+        self.narrowing = before - entropy + self.momentum * max(self.narrowing, 0)
+        self.is_settled = self.narrowing < allowed
         self.entropy = entropy
 
     def _merged_size(self, problem: Problem) -> int:
