@@ -330,13 +330,14 @@ def test_rounds_are_widened_once_the_posterior_stops_narrowing_even_if_it_moves(
         runs, spec = problem.prior_runs(50), spec_of(problem, simulations)
         data, terms = training_set(problem, spec, runs, None, rng)
         proposal = TemperedPosterior([50, simulations], "test", merges_rounds=False)
-        for bump in (Bump(0, 1), Bump(0, 0.1), Bump(1, 0.1)):
+        # The third round is flat, but follows a leap, so may only have stalled.
+        for bump in (Bump(0, 1), Bump(0, 0.2), Bump(1, 0.2), Bump(1, 0.2)):
             spreads.append(proposal(problem, [bump], data, terms, 500, rng)[0].std() / bump.width)
         return pms.Draws(runs.theta)
 
-    fit("rounds", cases.black_box(prior_sd=100.0).model, simulations=1000)
+    fit("rounds", cases.black_box(prior_sd=10.0).model, simulations=1000)
     # The spread of 500 particles has a relative error of about 4%.
-    np.testing.assert_allclose(spreads, np.sqrt([2, 2, 18]), rtol=0.15)
+    np.testing.assert_allclose(spreads, np.sqrt([2, 2, 2, 18]), rtol=0.15)
 
 
 def test_a_large_approximation_error_draws_a_warning_with_a_budget():
@@ -369,3 +370,17 @@ def test_a_curves_posterior_does_not_leak_to_where_no_run_was_made():
 
     assert share_outside(density) < 0.001
     assert share_outside(replace(density, reach=np.inf)) > 0.5
+
+
+def test_a_curve_shows_a_parameter_that_moves_it_too_little_for_principal_axes():
+    rng, places, runs = np.random.default_rng(0), np.linspace(0, np.pi, 150), 600
+    strong, faint = np.cos(np.outer([1, 4], places)) / np.sqrt(75)
+    theta = rng.normal(size=(runs, 2))
+    x = rng.normal(theta @ [5 * strong, 0.6 * faint])
+    measurement, index = Measurement(np.empty(0), has_scale=True), np.arange(150)
+    density = CurveDensity.fit(index, measurement, theta, theta, x, rng)
+
+    points = rng.normal(size=(20_000, 2))
+    logs = density.log_prob(points, 0 * points, 3 * faint[None], False)[0, :, 0]
+    exact = 0.6 * 3 / (1 + 0.6**2)  # under a standard normal prior; a flat axis would give 0
+    assert special.softmax(logs) @ points[:, 1] == pytest.approx(exact, abs=3 * 3 / np.sqrt(runs))

@@ -2,8 +2,8 @@
 
     z[t] ~ Normal(mean_t(theta), (size_t sigma(theta))^2)
 
-The curve is rotated onto its principal axes, which leaves the noise as it is. Each axis gets its
-own length scale and amplitude by marginal likelihood, so that axes of pure noise stay flat. The
+The curve is rotated onto the axes along which it moves, which leaves the noise as it is. Each gets
+its own length scale and amplitude by marginal likelihood, so that axes of pure noise stay flat. The
 regression's own variance is added to the noise, which widens the likelihood where runs are few.
 Where it exceeds that at nearly all the runs, the likelihood is cut down: the axes that were flat
 among the runs need not stay so, and the vast space out there would otherwise hold the posterior.
@@ -60,13 +60,16 @@ class KernelRegression:
         return features**2 @ self.variances + uncarried * self.amplitudes
 
     def gradient_products(self, points: np.ndarray) -> np.ndarray:
-        """The mean outer product (p, p) of the gradients of the means at points (n, p)."""
+        """The mean outer product (p, p) of the gradients of the means at points (n, p).
+
+        Each axis counts in units of its amplitude: a small one may be all that shows a direction.
+        """
         kernel, weights = _kernel(points, self.centres, self.length), self.basis @ self.weights
         slopes = [
             (kernel * (c - x[:, None])) @ weights
             for c, x in zip(self.centres.T, points.T, strict=True)
         ]
-        flat = np.reshape(slopes, (points.shape[1], -1)) / self.length**2
+        flat = np.reshape(slopes / self.amplitudes**0.5, (points.shape[1], -1)) / self.length**2
         return flat @ flat.T / len(points)
 
 
@@ -115,7 +118,8 @@ class CurveDensity:
             weights = 1 / np.maximum(variances, np.mean(squares / sizes**2, axis=1) / 3)
             centre = np.average(z, axis=0, weights=weights)
             white = (z - centre) / sizes
-            rotation = _principal_axes(np.sqrt(weights)[:, None] * white, rng)
+            roots = np.sqrt(weights)[:, None]
+            rotation = _axes(roots * white, roots * (theta - weights @ theta / weights.sum()), rng)
             points = theta @ metric
             rotated = white @ rotation
             regressions, residuals = _regress(points, centres, rotated, weights)
@@ -159,18 +163,28 @@ class CurveDensity:
         return constant - 0.5 * (squares + rest + flat) - _STEEPNESS * beyond[:, None]
 
 
-def _principal_axes(z: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The leading axes (t, r) of curves (n, t) under unit noise. Smooth ones are rid of it."""
+def _axes(z: np.ndarray, theta: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Orthonormal axes (t, r) along which curves (n, t) under unit noise move with theta (n, p).
+
+    The slopes' axes come first, as they show moves far too small for principal axes to find.
+    Smooth axes are rid of their noise.
+    """
     from sklearn.utils.extmath import randomized_svd
 
+    slopes = np.linalg.qr(theta)[0].T @ z
+    _, sizes, axes = np.linalg.svd(slopes, full_matrices=False)
+    moves = sizes > np.sqrt(slopes.shape).sum()  # more than chance gives
+    linear = np.linalg.qr(denoised(axes[moves] * sizes[moves, None]).T)[0]
+
     count, seed = min(*z.shape, _MOST_AXES), int(rng.integers(2**32))
-    _, sizes, axes = randomized_svd(z, count, n_iter=3, random_state=seed)
-    variances, axes = sizes**2 / len(z), axes.T
-    moves = variances > 1.1 * (1 + np.sqrt(z.shape[1] / len(z))) ** 2  # more than chance gives
+    _, sizes, axes = randomized_svd(z - z @ linear @ linear.T, count, n_iter=3, random_state=seed)
+    variances = sizes**2 / len(z)
+    moves = variances > 1.1 * (1 + np.sqrt(z.shape[1] / len(z))) ** 2
     errors = np.sqrt(variances[moves] / len(z)) / (variances[moves] - 1)
-    axes[:, moves] = denoised(axes[:, moves].T / errors[:, None]).T
+    axes[moves] = denoised(axes[moves] / errors[:, None])
     # The rest of an incomplete basis is where these runs' noise chanced to be largest.
-    return np.linalg.qr(axes if count == len(axes) else axes[:, : max(1, moves.sum())])[0]
+    kept = count if count == z.shape[1] else max(1, linear.shape[1] + moves.sum())
+    return np.linalg.qr(np.hstack([linear, axes.T])[:, :kept])[0]
 
 
 def _uncertainty(variances: list[np.ndarray], count: int) -> np.ndarray:
@@ -251,5 +265,5 @@ def _stretched(
         return metric
     products = metric @ sum(fit.gradient_products(points) for fit in regressions) @ metric.T
     values, vectors = np.linalg.eigh(products)
-    scales = values.clip(1e-12 * values[-1]) ** 0.35
+    scales = values.clip(1e-12 * values[-1]) ** 0.25
     return vectors * scales / np.linalg.norm(scales)
