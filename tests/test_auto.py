@@ -58,6 +58,14 @@ def test_rivals_share_the_weight_if_the_runs_are_too_few_to_rank_them():
     assert list(stacking_weights(many, is_fallback)) == [1, 0]
 
 
+def test_a_few_wild_runs_among_many_do_not_give_a_fallback_a_say():
+    first, second, *_ = tables((0, 0.5), (0, 1.5))
+    blocks = [first, second[:, :32, :32]]
+    wild = np.arange(9)
+    blocks[0][0, wild, wild] -= 30
+    assert list(stacking_weights(blocks, np.array([False, True]))) == [1, 0]
+
+
 def test_close_rivals_are_ranked_by_their_density_only_if_both_are_densities():
     # The second wastes a nat on each run, in a way that does not depend on the parameters.
     blocks = [table - table.max((1, 2), keepdims=True) for table in tables((0.1, 0.5), (-0.1, 0.5))]

@@ -384,3 +384,19 @@ def test_a_curve_shows_a_parameter_that_moves_it_too_little_for_principal_axes()
     logs = density.log_prob(points, 0 * points, 3 * faint[None], False)[0, :, 0]
     exact = 0.6 * 3 / (1 + 0.6**2)  # under a standard normal prior; a flat axis would give 0
     assert special.softmax(logs) @ points[:, 1] == pytest.approx(exact, abs=3 * 3 / np.sqrt(runs))
+
+
+def test_a_curves_replicates_show_the_error_of_its_axes():
+    """Along a rough curve, each place's error meets that place's noise in the data."""
+    rng = np.random.default_rng(0)
+    shape, points = rng.normal(size=(1, 200)) / 5, np.array([[0.0], [1.0]])
+    measurement, index = Measurement(np.empty(0), has_scale=True), np.arange(200)
+    theta, data = rng.normal(size=(300, 1)), rng.normal(size=(1, 200))
+    tilts, stated = [], []
+    for _ in range(30):
+        density = CurveDensity.fit(index, measurement, theta, theta, rng.normal(theta @ shape), rng)
+        logs = density.log_prob(points, 0 * points, rng.permutation(data.T).T, True)[..., 0]
+        stated.append(3 * np.var(logs[:, 1] - logs[:, 0]))
+        tilts.append(np.diff(density.log_prob(points, 0 * points, data, False)[0, :, 0]))
+    # Each of the two standard deviations has a relative error of at most 13%.
+    assert np.sqrt(np.mean(stated)) == pytest.approx(np.std(tilts), rel=0.45)

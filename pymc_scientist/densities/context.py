@@ -174,7 +174,11 @@ def denoised(axes: np.ndarray) -> np.ndarray:
     """
     if not axes.size:
         return axes
-    spectrum = fft.dct(axes, norm="ortho")
-    power = ndimage.uniform_filter1d(spectrum**2, _BAND)
-    smooth = fft.idct(spectrum * (1 - (1.5 / power.clip(1.51)) ** 2), norm="ortho")
+    smooth = fft.idct(fft.dct(axes, norm="ortho") * passed_shares(axes), norm="ortho")
     return smooth / np.sqrt(np.mean(smooth**2, axis=1, keepdims=True))
+
+
+def passed_shares(axes: np.ndarray) -> np.ndarray:
+    """How much of each frequency (r, t) of axes (r, t) is left when they are `denoised`."""
+    power = ndimage.uniform_filter1d(fft.dct(axes, norm="ortho") ** 2, _BAND)
+    return 1 - (1.5 / power.clip(1.51)) ** 2

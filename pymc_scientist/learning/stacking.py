@@ -13,6 +13,7 @@ from scipy.special import log_softmax
 _WORST = -20.0  # so that one wild run cannot decide
 _LEAST_WEIGHT = 0.15  # a smaller one gains less than its own noise
 _UNDECIDED = 0.25  # nats, the standard error of a comparison that rests on too few runs
+_FEW_RUNS = 150  # among more, so large an error comes from a few wild runs
 
 Tables = list[np.ndarray]  # each (candidates, n, n), for one block of runs
 
@@ -45,8 +46,8 @@ def stacking_weights(
     weights = np.zeros(len(densities))
     gaps, errors = _gaps(_scores(tables))
     kept = gaps <= 2 * errors
-    if np.any(errors[kept] > _UNDECIDED):  # any of them may be far off, so they all have a say
-        return kept / kept.sum()
+    if densities.shape[1] < _FEW_RUNS and np.any(errors[kept] > _UNDECIDED):
+        return kept / kept.sum()  # any of them may be far off, so they all have a say
     if np.any(kept & ~is_fallback):
         kept &= ~is_fallback
     if np.any(kept & is_adequate):
