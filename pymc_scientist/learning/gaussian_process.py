@@ -102,7 +102,7 @@ def fit_process(
     """Learn the hyperparameters in full for a final fit, and roughly for any other."""
     from pymc_scientist.numerics.gp_fitting import fit_gaussian_processes
 
-    iterations = 80 if final else 25
+    iterations = 80 if final else 15
     return fit_gaussian_processes(
         inputs, size, y, rng, noise_factor=noise_factor, iterations=iterations
     )

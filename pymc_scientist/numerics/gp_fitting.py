@@ -8,7 +8,7 @@ conditioned model, frozen into arrays.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -60,30 +60,37 @@ def eager_gpytorch() -> Iterator[None]:
 
 
 def maximise(
-    objective: Callable[[], torch.Tensor], module: torch.nn.Module, iterations: int
+    objective: Callable[[], torch.Tensor],
+    module: torch.nn.Module,
+    iterations: int,
+    stiffness: Mapping[torch.Tensor, float] | None = None,
 ) -> None:
-    """Set a module's parameters by L-BFGS, each within 12 of where it starts."""
+    """Set a module's parameters by L-BFGS, each within 12 of where it starts.
+
+    ``stiffness`` says how many times more sharply the objective pins down some of them.
+    """
     parameters = list(module.parameters())
+    scales = np.hstack([np.full(p.numel(), (stiffness or {}).get(p, 1.0)) for p in parameters])
 
     def loss(vector: np.ndarray) -> tuple[float, np.ndarray]:
-        vector_to_parameters(torch.tensor(vector), parameters)
+        vector_to_parameters(torch.tensor(vector / scales), parameters)
         try:
             value = -objective()
         except RuntimeError:  # a trial step made a matrix singular; L-BFGS steps back
             return 1e12, np.zeros_like(vector)
         gradient = torch.cat([g.ravel() for g in torch.autograd.grad(value, parameters)])
-        return value.item(), gradient.numpy()
+        return value.item(), gradient.numpy() / scales
 
     start = parameters_to_vector(parameters).detach().numpy()
     best = minimize(
         loss,
-        start,
+        start * scales,
         jac=True,
         method="L-BFGS-B",
-        bounds=[(value - 12, value + 12) for value in start],
+        bounds=np.add.outer(start, [-12, 12]) * scales[:, None],
         options={"maxiter": iterations, "maxfun": 2 * iterations, "ftol": 1e-5},
     )
-    vector_to_parameters(torch.tensor(best.x), parameters)
+    vector_to_parameters(torch.tensor(best.x / scales), parameters)
 
 
 class HeavyTailedPrior(gpytorch.priors.Prior):
@@ -282,8 +289,11 @@ def fit_gaussian_processes(
     rows = rng.permutation(len(x))[: max(400, _VALUES // y.shape[1])]
     with eager_gpytorch():
         model = HeteroskedasticGP(inducing, bumps, inputs[rows], targets[rows], factor[rows])
-        model.likelihood.noise_covar.weights.data[:, 0] = torch.as_tensor(level)
-        maximise(lambda: model.log_posterior() * np.sqrt(len(rows)), model, iterations)
-        model.likelihood.noise_covar.debias()
+        noise = model.likelihood.noise_covar
+        noise.weights.data[:, 0] = torch.as_tensor(level)
+        # Every row tells of the noise, but only the few bends of a curve tell of the kernel.
+        stiffness = {noise.weights: np.sqrt(len(rows) / 6)}
+        maximise(lambda: model.log_posterior() * np.sqrt(len(rows)), model, iterations, stiffness)
+        noise.debias()
         process = model.frozen(centre, scale)
     return process if len(rows) == len(x) else condition(process, inputs, y, factor)
