@@ -335,7 +335,7 @@ def test_rounds_are_widened_once_the_posterior_stops_narrowing_even_if_it_moves(
             spreads.append(proposal(problem, [bump], data, terms, 500, rng)[0].std() / bump.width)
         return pms.Draws(runs.theta)
 
-    fit("rounds", cases.black_box(prior_sd=10.0).model, simulations=1000)
+    fit("rounds", cases.black_box(observed=np.ones(16), prior_sd=10.0).model, simulations=1000)
     # The spread of 500 particles has a relative error of about 4%.
     np.testing.assert_allclose(spreads, np.sqrt([2, 2, 2, 18]), rtol=0.15)
 

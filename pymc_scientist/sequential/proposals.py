@@ -8,6 +8,7 @@ import numpy as np
 from pymc_scientist.learning.posterior import PosteriorDensity
 from pymc_scientist.learning.protocols import Likelihood, TrainingSet
 from pymc_scientist.learning.truncation import Truncation
+from pymc_scientist.learning.vector import SHORTEST_SHARED
 from pymc_scientist.numerics.mixture import GaussianMixture
 from pymc_scientist.problem.problem import Problem
 from pymc_scientist.samplers.posterior import run_tempering
@@ -93,7 +94,7 @@ class TemperedPosterior(Scheduled):
     merges_rounds: bool = True  # once it has settled, as another fit would aim no better
     settled_narrowing: float = 0.35  # nats of entropy, times the root of the number of parameters
     momentum: float = 0.35  # the share of a round's narrowing that counts again in the next
-    narrowing: float = 0.0
+    narrowing: float = 0.0  # nats, in the round before
     entropy: float | None = None  # of the flattened posterior, in the round before
     is_wide: bool = False  # whether the round before was widened much
     reserve: int = 0  # runs that it leaves to another proposal
@@ -137,10 +138,12 @@ class TemperedPosterior(Scheduled):
         size = points.shape[1]
         # Wide runs sharpen a fit, and a narrow round would only drop them from the training set.
         allowed = size * np.log(2) if self.is_wide else self.settled_narrowing * np.sqrt(size)
-        # The leaders were judged on fits to a wider region, so after a leap a poor one may stall.
-        self.narrowing = before - entropy + self.momentum * max(self.narrowing, 0)
-        self.is_settled = self.narrowing < allowed
-        self.entropy = entropy
+        # The leaders were judged on fits to a wider region. A long output's learners each suit
+        # some widths better than others, so after a leap the wrong one may lead, and stall.
+        is_long = len(problem.observed) >= SHORTEST_SHARED
+        carried = self.momentum * max(self.narrowing, 0) if is_long else 0.0
+        self.is_settled = before - entropy + carried < allowed
+        self.narrowing, self.entropy = before - entropy, entropy
 
     def _merged_size(self, problem: Problem) -> int:
         """Of the next few rounds. A last part stays apart, since it judges all the learners."""
