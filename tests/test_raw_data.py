@@ -400,3 +400,18 @@ def test_a_curves_replicates_show_the_error_of_its_axes():
         tilts.append(np.diff(density.log_prob(points, 0 * points, data, False)[0, :, 0]))
     # Each of the two standard deviations has a relative error of at most 13%.
     assert np.sqrt(np.mean(stated)) == pytest.approx(np.std(tilts), rel=0.45)
+
+
+def test_a_curve_keeps_the_sharpness_of_a_kink_that_travels_with_a_parameter():
+    rng, places = np.random.default_rng(0), np.linspace(-4, 4, 80)
+    measurement, index = Measurement(np.empty(0), has_scale=True), np.arange(80)
+
+    def mean(theta):
+        return 1.2 * (places - theta[:, :1]).clip(0) + 0.3 * theta[:, 1:] * (1 + places)
+
+    theta, points = rng.normal(size=(1000, 2)), rng.normal(0, 0.4, (500, 2))
+    density = CurveDensity.fit(index, measurement, theta, theta, rng.normal(mean(theta)), rng)
+    moves = mean(points) - mean(points).mean(0)
+    missed = moves - moves @ density.rotation @ density.rotation.T
+    # The root of what is missed is about the shift that it gives a posterior, in its own spread.
+    assert np.square(missed).sum(1).mean() < 0.3**2

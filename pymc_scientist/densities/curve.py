@@ -14,15 +14,14 @@ import numpy as np
 
 from pymc_scientist.base.archive import stored
 from pymc_scientist.densities.backends import NUMPY
-from pymc_scientist.densities.context import denoised, passed_shares
+from pymc_scientist.densities.curve_axes import moving_axes, place_errors
 from pymc_scientist.densities.measurement import Measurement
 from pymc_scientist.numerics.kernel_regression import KernelRegression, regress, stretched
 from pymc_scientist.numerics.replicates import REPLICATES, replicate_shocks
-from pymc_scientist.numerics.ridge import Ridge, with_products
+from pymc_scientist.numerics.ridge import Ridge
 
 _REACHED_SHARE = 0.99  # of the runs; a smaller one trims the tails of the posterior
 _STEEPNESS = 3.0  # of the cut, as in a truncation
-_MOST_AXES = 64
 _PASSES = 4
 _MOST_CENTRES = 400
 
@@ -69,8 +68,8 @@ class CurveDensity:
             weights = 1 / np.maximum(variances, np.mean(squares / sizes**2, axis=1) / 3)
             centre = np.average(z, axis=0, weights=weights)
             white = (z - centre) / sizes
-            rotation = _axes(white, theta, weights, rng)
             points = theta @ metric
+            rotation = moving_axes(white, theta, points[:, -1], weights, rng)
             rotated = white @ rotation
             regressions, residuals = regress(points, centres, rotated, weights)
             squares = ((white + (residuals - rotated) @ rotation.T) * sizes) ** 2
@@ -80,7 +79,7 @@ class CurveDensity:
         _, slopes = _noise(squares, noise_features, sizes, slopes, keep_sizes=True)
         doubts = [fit.variance(fit.features(points)) for fit in regressions]
         reach = float(np.quantile(_uncertainty(doubts, len(points)), _REACHED_SHARE))
-        errors = _place_errors(white, theta, weights)
+        errors = place_errors(white, theta, weights)
         return cls(
             index, measurement, centre, sizes, rotation, metric, regressions, slopes, reach, errors
         )
@@ -126,51 +125,6 @@ class CurveDensity:
         terms = np.column_stack([np.full(len(theta), of_centre), of_slope * theta])
         shocks = replicate_shocks((terms.shape[1], len(moving)), rng)
         return terms @ (shocks @ (white - white @ moving @ moving.T).T)
-
-
-def _axes(
-    curves: np.ndarray, theta: np.ndarray, weights: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """Orthonormal axes (t, r) along which curves (n, t) move with theta (n, p).
-
-    The weights (n,) are the noise's precisions. The axes of the slopes and of the bends come first,
-    as they show moves far too small for principal axes to find. Smooth axes are rid of their noise.
-    """
-    from sklearn.utils.extmath import randomized_svd
-
-    fitted = np.empty((curves.shape[1], 0))
-    for terms in (theta, with_products(theta)):
-        effects = _effects(curves, terms, weights)
-        _, sizes, axes = np.linalg.svd(effects, full_matrices=False)
-        moves = sizes > np.sqrt(effects.shape).sum()  # more than chance gives
-        fitted = np.linalg.qr(np.hstack([fitted, denoised(axes[moves] * sizes[moves, None]).T]))[0]
-        curves = curves - curves @ fitted @ fitted.T
-
-    z = np.sqrt(weights)[:, None] * curves
-    count, seed = min(*z.shape, _MOST_AXES), int(rng.integers(2**32))
-    _, sizes, axes = randomized_svd(z, count, n_iter=3, random_state=seed)
-    variances = sizes**2 / len(z)
-    moves = variances > 1.1 * (1 + np.sqrt(z.shape[1] / len(z))) ** 2
-    errors = np.sqrt(variances[moves] / len(z)) / (variances[moves] - 1)
-    axes[moves] = denoised(axes[moves] / errors[:, None])
-    # The rest of an incomplete basis is where these runs' noise chanced to be largest.
-    kept = count if count == z.shape[1] else max(1, fitted.shape[1] + moves.sum())
-    return np.linalg.qr(np.hstack([fitted, axes.T])[:, :kept])[0]
-
-
-def _effects(curves: np.ndarray, terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """A regression (f, t) of curves (n, t) on terms (n, f), rotated to independent unit errors."""
-    roots = np.sqrt(weights)[:, None]
-    basis = np.linalg.qr(roots * (terms - np.average(terms, axis=0, weights=weights)))[0]
-    return basis.T @ (roots * curves)
-
-
-def _place_errors(
-    curves: np.ndarray, theta: np.ndarray, weights: np.ndarray
-) -> tuple[float, float]:
-    """The standard errors of the centre at one place, and of a slope there once it is denoised."""
-    error, passed = weights.sum() ** -0.5, passed_shares(_effects(curves, theta, weights))
-    return float(error), float(error * np.sqrt(np.mean(passed**2)))
 
 
 def _uncertainty(variances: list[np.ndarray], count: int) -> np.ndarray:

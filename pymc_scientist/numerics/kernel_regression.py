@@ -95,7 +95,7 @@ def regress(
 def stretched(
     metric: np.ndarray, regressions: list[KernelRegression], points: np.ndarray
 ) -> np.ndarray:
-    """The metric, with each direction weighed by how much the curve changes along it."""
+    """The metric, with each direction weighed by how fast the axes change; the fastest is last."""
     if not regressions:
         return metric
     products = metric @ sum(fit.gradient_products(points) for fit in regressions) @ metric.T
