@@ -415,3 +415,14 @@ def test_a_curve_keeps_the_sharpness_of_a_kink_that_travels_with_a_parameter():
     missed = moves - moves @ density.rotation @ density.rotation.T
     # The root of what is missed is about the shift that it gives a posterior, in its own spread.
     assert np.square(missed).sum(1).mean() < 0.3**2
+
+
+def test_a_curves_replicates_are_densities_however_far_out_and_small_the_noise():
+    rng = np.random.default_rng(0)
+    measurement, index = Measurement(np.empty(0), has_scale=True), np.arange(20)
+    theta, shapes = rng.normal(size=(40, 2)), rng.normal(size=(2, 20))
+    x = rng.normal(theta @ shapes, np.exp(theta[:, :1]))
+    density = replace(CurveDensity.fit(index, measurement, theta, theta, x, rng), reach=np.inf)
+    points = rng.normal(0, 30, (2000, 2))
+    peaks = -np.log(2 * np.pi * density.noise_variances(points)).sum(1) / 2
+    assert np.all(density.log_prob(points, points, x[:1], True)[..., 0] <= peaks)

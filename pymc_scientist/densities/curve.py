@@ -124,7 +124,9 @@ class CurveDensity:
         of_centre, of_slope = self.place_errors
         terms = np.column_stack([np.full(len(theta), of_centre), of_slope * theta])
         shocks = replicate_shocks((terms.shape[1], len(moving)), rng)
-        return terms @ (shocks @ (white - white @ moving @ moving.T).T)
+        shocks -= shocks @ moving @ moving.T
+        squares = np.sum(terms @ (shocks @ shocks.mT) * terms, axis=2, keepdims=True)
+        return terms @ (shocks @ white.T) - squares / 2
 
 
 def _uncertainty(variances: list[np.ndarray], count: int) -> np.ndarray:
