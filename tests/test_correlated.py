@@ -10,6 +10,10 @@ from hypothesis import strategies as st
 from scipy import linalg, stats
 
 import pymc_scientist as pms
+from pymc_scientist.densities.correlated.density import CorrelatedDensity
+from pymc_scientist.densities.correlated.state_space import StateSpace
+from pymc_scientist.densities.correlated.values import SeriesValues
+from pymc_scientist.densities.measurement import Measurement
 from pymc_scientist.learning.correlated import CorrelatedLearner
 from pymc_scientist.numerics.kalman import INTERVALS, State, Step, System, continuous_steps
 
@@ -38,6 +42,17 @@ def test_the_filter_stays_finite_on_a_growing_system():
     system = System(State(np.zeros(2), np.eye(2)), [Step(transition, np.eye(2))], np.ones(2))
     places = system.innovations(np.ones((300, 2)), np.ones((300, 2), bool), np.zeros(300, int))
     assert np.abs([*places]).max() < 10
+
+
+def test_no_replicate_makes_a_mode_far_from_the_runs():
+    rng, index = np.random.default_rng(0), np.arange(30).reshape(-1, 1, 1)
+    structure = StateSpace(index >= 0, np.ones((30, 1, 1, 1)), states=1)
+    values = SeriesValues(index, [Measurement(np.empty(0), has_scale=True)])
+    weights, error = rng.normal(0, 0.3, (2, structure.size, 3))
+    density = CorrelatedDensity(values, np.ones(1), structure, weights, np.array([error, -error]))
+    x, points = rng.normal(size=(1, 30)), rng.normal(size=(2000, 3))
+    near, far = density.log_prob(points, x, False), density.log_prob(30 * points, x, True)
+    assert far.max() < near.max() + 15
 
 
 def test_steps_in_continuous_time_keep_the_stationary_covariance():

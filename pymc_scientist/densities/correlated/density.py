@@ -11,6 +11,7 @@ from pymc_scientist.densities.correlated.values import SeriesValues
 _IMPOSSIBLE = -1e30
 # Replicates are linear in their errors. A whole step would leave the curved ridges of the fit.
 _STEP = 0.01
+_LARGEST_CHANGE = 10.0  # nats; far from the runs a slope is vast, and must not make a mode
 
 
 @stored("correlated_density")
@@ -31,7 +32,8 @@ class CorrelatedDensity:
         batches = self.structure.batches(natural.shape[1], len(x))
         logs = np.hstack([self._log_density(natural[:, batch], z) for batch in batches])
         logs = logs.T.reshape(len(weights), len(features), len(x)) + self.values.log_slope(x)
-        return logs.mean(0) + (logs - logs.mean(0)) / _STEP
+        changes = (logs - logs.mean(0)) / _STEP
+        return logs.mean(0) + changes.clip(-_LARGEST_CHANGE, _LARGEST_CHANGE)
 
     def paired_log_prob(self, features: np.ndarray, x: np.ndarray) -> np.ndarray:
         """The log density (n,) of each output (n, k) at its own features (n, f)."""
