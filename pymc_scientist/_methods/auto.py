@@ -146,8 +146,12 @@ def _record(ensemble: Ensemble, outcome: Outcome) -> dict[str, Any]:
     else:
         who = "It" if len(weights) == 1 else "Together they"
         reason = f"{who} did best of {len(names)} learners on {validation.runs} held-out runs."
+    notes = [member.notes for member in ensemble.members.values()]
+    # Every leader names its model, but losses share one axis, so only the heaviest gives those.
+    models = {key: text for each in notes for key, text in each.items() if isinstance(text, str)}
     return {
-        **next(iter(ensemble.members.values())).notes,
+        **models,
+        **notes[0],
         "choice": " + ".join(weights),
         "reason": reason,
         "candidate": ("candidate", names),
