@@ -14,6 +14,7 @@ from cases import fit, flat, train
 from scipy import special, stats
 
 import pymc_scientist as pms
+from pymc_scientist.densities.conditional import ConditionalDensity, NetworkSettings, Pairs
 
 QUIET = {"random_seed": 0, "progressbar": False}
 OTHER_Y = np.array([2.1, 0.9, 0.1, -1.0])
@@ -256,3 +257,12 @@ def test_censored_data(method, budget):
         theta=np.linspace(-5, 5, 1001),
     )
     cases.Case(model, moments).check(fit(method, model, simulations=budget), bias=0.1)
+
+
+def test_a_network_that_only_learns_its_rows_by_heart_is_stopped_and_unused():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 4))
+    pairs = Pairs(x, x @ rng.normal(size=(4, 20)) + rng.normal(size=(100, 20)))
+    fitted = ConditionalDensity.fit(pairs, NetworkSettings(default="autoregressive"), rng)
+    assert fitted.share == 0
+    assert fitted.losses["step"][1][-1] <= 100

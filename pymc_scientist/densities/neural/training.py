@@ -3,7 +3,8 @@
 Each member of an ensemble holds out its own rows. A running average of the weights is what is
 validated and kept, as it removes most of the optimiser's noise. The step size is constant until
 the held-out loss is flat, and then falls to zero over a quarter as many steps again. So an easy
-fit takes a hundred steps, and a hard one as many as it is allowed.
+fit takes a hundred steps, and a hard one as many as it is allowed. One that only learns its rows
+by heart is stopped at once.
 """
 
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from pymc_scientist.densities.optimisation import Adam, clip_gradients, update_a
 _WARM_UP = 5  # steps
 _SHORTEST_PERIOD = 20  # steps between checks
 _ROWS_AT_ONCE = 4096
+_OVERFIT = 0.5  # nats above the least held-out loss
 
 
 @dataclass
@@ -48,9 +50,13 @@ class _Schedule:
     def share(self, step: int) -> float:
         return min(step / _WARM_UP, 1.0, (self.end + 1 - step) / (self.end + 1 - self.turn))
 
-    def report(self, step: int, loss: float) -> None:
-        if loss < self.record - self.tolerance:
-            self.record, self.recorded_at = loss, step
+    def report(self, step: int, losses: list[float]) -> None:
+        """Take in the held-out losses of all the checks so far."""
+        is_rising = len(losses) > 2 and losses[-3] < losses[-2] < losses[-1]
+        if min(losses) < self.record - self.tolerance:
+            self.record, self.recorded_at = min(losses), step
+        elif is_rising and losses[-1] > self.record + _OVERFIT:
+            self.end = step
         elif step < self.turn and step - self.recorded_at >= max(self.patience, step / 5):
             self.turn, self.end = step, min(self.end, step + step // 4)
 
@@ -98,7 +104,7 @@ def train_network(
         return each.numpy(), float((each * weight).sum() / weight.sum())
 
     (held_out, least), best = evaluate(average.loss), deepcopy(average.state_dict())
-    history = History(held_out, evaluate(average.linear_loss)[0])
+    history, untrained = History(held_out, evaluate(average.linear_loss)[0]), least
     patience = max(2 * epoch, round(1 / rate))
     schedule, step = _Schedule(steps, int(0.7 * steps), patience, 0.1 / rows**0.5), 0
     while step < schedule.end:
@@ -126,7 +132,7 @@ def train_network(
         history.step.append(step)
         history.training.append(total / period)
         history.validation.append(now)
-        schedule.report(step, least)
+        schedule.report(step, [untrained, *history.validation])
         advance(period)
         if refresh is not None:
             data = {name: values.to(device) for name, values in refresh().items()}
