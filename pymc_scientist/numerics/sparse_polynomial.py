@@ -55,47 +55,62 @@ class SparsePolynomial:
     def _fits(cls, x: np.ndarray, y: np.ndarray, degree: int) -> list["SparsePolynomial"]:
         """One for each threshold."""
         table, outputs = np.column_stack([np.ones(len(x)), monomials(x, degree), y]), y.shape[1]
-        gram, errors = table.T @ table, np.zeros((len(_THRESHOLDS), outputs))
+        gram = table.T @ table
         # Sized by all the rows, as a rare output may be zero in the whole of a fold's share.
         gram += np.diag(_JITTER * np.diag(gram) + 1e-200)
-        for fold in range(_FOLDS):
-            held = table[fold::_FOLDS]
-            maps = _residual_maps(gram - held.T @ held, len(x) - len(held), outputs)
-            errors += np.square(held @ maps).sum(1)
+        folds = [table[fold::_FOLDS] for fold in range(_FOLDS)]
+        grams = np.array([gram, *(gram - held.T @ held for held in folds)])
+        rows = len(x) - np.array([0, *map(len, folds)])
+        maps, *held_out_maps = _residual_maps(grams, rows, outputs)
+        pairs = zip(folds, held_out_maps, strict=True)
+        errors = sum(np.square(held @ own).sum(1) for held, own in pairs)
         spreads, fits = np.sqrt(errors / len(x) + _JITTER * np.mean(y**2, axis=0) + 1e-200), []
-        for residual, spread in zip(_residual_maps(gram, len(x), outputs), spreads, strict=True):
+        for residual, spread in zip(maps, spreads, strict=True):
             mixing = np.tril(np.linalg.inv(residual[-outputs:]).T)
             mean = -residual[:-outputs] @ mixing.T
             fits.append(cls(mean[1:], mean[0], mixing * spread, degree))
         return fits
 
 
-def _residual_maps(gram: np.ndarray, rows: int, outputs: int) -> np.ndarray:
-    """Maps from a row of the table to each output's residual: (thresholds, columns, outputs)."""
-    maps = np.zeros((len(_THRESHOLDS), len(gram), outputs))
-    for output, k in enumerate(range(len(gram) - outputs, len(gram))):
-        maps[:, k, output] = 1
-        maps[:, :k, output] = -_pruned(gram[: k + 1, : k + 1], rows)
+def _residual_maps(grams: np.ndarray, rows: np.ndarray, outputs: int) -> np.ndarray:
+    """Maps from a row of the table to each output's residual, for Gram matrices of ``rows`` (g,).
+
+    Their shape is (g, thresholds, columns, outputs).
+    """
+    columns = grams.shape[1]
+    maps = np.zeros((len(grams), len(_THRESHOLDS), columns, outputs))
+    for output, k in enumerate(range(columns - outputs, columns)):
+        maps[..., k, output] = 1
+        maps[..., :k, output] = -_pruned(grams[:, : k + 1, : k + 1], rows)
     return maps
 
 
-def _pruned(gram: np.ndarray, rows: int) -> np.ndarray:
-    """Coefficients (thresholds, terms) of the last column on the others, by backward elimination.
+def _pruned(grams: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Coefficients (g, thresholds, terms) of the last column on the rest, by backward elimination.
 
     The first column is the constant, and stays.
     """
-    inverse = np.linalg.inv(gram[:-1, :-1])
-    slopes = inverse @ gram[:-1, -1]
-    error = max(gram[-1, -1] - slopes @ gram[:-1, -1], _JITTER * gram[-1, -1])
-    optional, fits = list(range(1, len(slopes))), []
+    inverse = np.linalg.inv(grams[:, :-1, :-1])
+    products, total = grams[:, :-1, -1], grams[:, -1, -1]
+    slopes = np.matvec(inverse, products)
+    error = np.maximum(total - np.vecdot(slopes, products), _JITTER * total)
+    is_optional = np.broadcast_to(np.arange(slopes.shape[1]) > 0, slopes.shape).copy()
+    each, fits = np.arange(len(grams)), []
     for threshold in _THRESHOLDS:
-        while optional:
-            costs = slopes[optional] ** 2 / inverse[optional, optional]
-            if not 0 <= costs.min() * (rows - len(optional) - 1) < threshold * error:
+        for _ in range(slopes.shape[1]):
+            costs = np.full(slopes.shape, np.inf)
+            np.divide(slopes**2, inverse.diagonal(0, 1, 2), out=costs, where=is_optional)
+            weakest, cost = costs.argmin(1), costs.min(1)
+            statistic = cost * (rows - is_optional.sum(1) - 1)
+            drops = (statistic >= 0) & (statistic < threshold * error)
+            if not drops.any():
                 break
-            error, weakest = error + costs.min(), optional.pop(costs.argmin())
-            column = inverse[:, weakest] / inverse[weakest, weakest]
-            slopes = slopes - column * slopes[weakest]
-            inverse = inverse - np.outer(column, inverse[weakest])
+            row = inverse[each, weakest]
+            pivot = np.where(drops, row[each, weakest], np.inf)  # the others are left as they are
+            column = inverse[each, :, weakest] / pivot[:, None]
+            slopes = slopes - column * slopes[each, weakest, None]
+            inverse -= column[:, :, None] * row[:, None]
+            error[drops] += cost[drops]
+            is_optional[each[drops], weakest[drops]] = False
         fits.append(slopes)
-    return np.array(fits)
+    return np.stack(fits, axis=1)
