@@ -190,6 +190,7 @@ class PosteriorRatioLearner(Learner):
 
     posterior: PosteriorLearner
     fewest_runs: int = 500  # from fewer, a likelihood is always the better thing to learn
+    fewest_to_aim: int = 250  # runs in hand, for a fit that aims a round
     name: str = "posterior"
 
     def applies(self, spec: Spec) -> bool:
@@ -200,6 +201,9 @@ class PosteriorRatioLearner(Learner):
     def fit(
         self, data: TrainingSet, rng: np.random.Generator, *, final: bool, previous: Any
     ) -> Likelihood | None:
+        is_early = not final and len(data) < self.fewest_to_aim
+        if is_early and self.posterior.network.embedding is None:
+            return None
         posterior = self.posterior.fit(data, rng, final=final, previous=None)
         posterior = replace(posterior, density=posterior.density.unblended())
         points = posterior.gaussianiser(data.parameters.unconstrained)
