@@ -196,7 +196,7 @@ class Engine:
         """Cut the missing runs into blocks. The cuts depend on the request alone."""
         size, runs = 1, request.runs
         if not self.simulator.runs_singly:
-            size = int(np.clip(len(runs) // 8, 16, 4096)) if self.simulator.has_black_box else 2**14
+            size = int(np.clip(len(runs) // 8, 32, 4096)) if self.simulator.has_black_box else 2**14
             size = max(1, min(size, _VALUES_IN_BLOCK // max(1, self.simulator.outputs.size)))
         opens = (np.arange(len(runs)) % size == 0) | (runs <= WATCHED_RUNS)
         opens |= self.simulator.has_black_box & (runs == WATCHED_RUNS + _FIRST_BATCH)
