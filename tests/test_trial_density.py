@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pymc as pm
-from scipy import special
+import pytest
+from scipy import special, stats
 
 import pymc_scientist as pms
 from pymc_scientist.densities.backends import NUMPY
@@ -43,6 +44,28 @@ def test_smooth_choices_cost_few_effective_parameters():
 def test_a_threshold_is_left_to_the_network():
     density, _ = fitted(lambda t: np.array([3 * np.sign(t[0]), 0 * t[0]]))
     assert not isinstance(density.networks[0], TrialPolynomial)
+
+
+@pytest.mark.parametrize("is_mirrored", [True, False])
+def test_two_sides_are_learned_whether_or_not_they_mirror_each_other(is_mirrored):
+    def trials(rng):
+        theta = rng.uniform(-1, 1, (2, RUNS))
+        side = rng.random(RUNS) < special.expit(2 * theta[0])
+        lead = np.where(side, 1, -1) * theta[0]
+        mean = lead + np.sin(2 * lead) * theta[1] + (not is_mirrored) * side * theta[1] ** 2
+        x = np.array([rng.normal(mean, 0.5), side])
+        choice = special.log_expit(2 * lead)
+        return theta, x, choice + stats.norm.logpdf(x[0], mean, 0.5)
+
+    rng = np.random.default_rng(0)
+    (theta, x, _), (new_theta, new_x, exact) = trials(rng), trials(rng)
+    density = TrialDensity.fit(theta.T, x.T, np.arange(RUNS), rng, TrialTraining())
+    # Forced mirroring would miss each mean by theta[1] ** 2 / 2. Most of that loss must be saved.
+    forced = np.sum((new_theta[1] ** 2 / 2) ** 2) / (2 * 0.5**2)
+    assert np.sum(exact - density.log_prob(NUMPY, new_theta, new_x)) < forced / 4
+    if is_mirrored:  # the inputs: both parameters times the sign, both as they are, and the sign
+        sizes = np.sqrt(np.mean(density.weights[1]["first"][0] ** 2, axis=0))
+        assert sizes[[1, 2, 4]].max() < 0.2 * sizes[0]
 
 
 def test_a_trial_that_an_earlier_release_saved_has_the_same_density():

@@ -5,6 +5,9 @@
 The first member learns from all the runs, and is the density. Each other member learns from a
 random half, so that it differs from the first about as much as the first does from the truth.
 A categorical column gets a sparse polynomial instead, unless its network predicts clearly better.
+
+After a choice between two sides, a network also reads each parameter times the choice's sign. Where
+the sides mirror each other, its prior keeps only one of each such pair, and they share their runs.
 """
 
 from dataclasses import dataclass, replace
@@ -88,6 +91,7 @@ class TrialDensity:
     networks: list[TrialNetwork]
     weights: list[dict[str, np.ndarray]]  # with a leading axis of members
     losses: list[float]  # of the last column
+    has_sides: bool = False  # whether the first column is a choice between two
 
     @classmethod
     def fit(
@@ -107,34 +111,39 @@ class TrialDensity:
 
         some = rng.permutation(len(x))[:_SOME]
         scale = InputScale.fit(theta[some])
-        inputs, subsets = scale(NUMPY, theta.T).T, _subsets(run, training.halves, rng)
+        parts, subsets = [scale(NUMPY, theta.T)], _subsets(run, training.halves, rng)
         # Choices come before the times that depend on them: the fewer values, the earlier.
         order = np.argsort([min(len(np.unique(c)), 8) for c in x[some].T], kind="stable")
-        networks, weights = [], []
+        networks: list[TrialNetwork] = []
+        weights, has_sides = [], False
         for values in x.T[order]:
-            measurement = _measurement(values, inputs, some, rng)
+            measurement = _measurement(values, np.vstack(parts).T, some, rng)
+            inputs = np.vstack(_with_sides(parts, measurement, has_sides)).T
             element = ElementNetwork(measurement, training.width, training.components)
             encoded = measurement.encode(NUMPY, values[None]).T
             own = np.zeros(len(x), int) if place is None else place
-            signals = measurement.signals(NUMPY, values[None]).T
-            embedding = (
-                np.zeros((1, 0)) if place is None else _embedding(signals[:, 0], inputs, own)
-            )
+            signals = measurement.signals(NUMPY, values[None])
+            embedding = np.zeros((1, 0)) if place is None else _embedding(signals[0], inputs, own)
             features = np.hstack([inputs[some], embedding[own[some]]])
             network = TrialNetwork(element, _baseline(element, features, encoded[some]))
             steps, seed = training.steps_for(len(x)), int(rng.integers(2**63))
             examples = TrialExamples(inputs, own, encoded)
+            unread = np.empty(0, int)
+            if has_sides and measurement.has_scale:
+                unread = _mirror_breakers(network.baseline[0], theta.shape[1])
             trained, losses = train_trials(
-                network, examples, embedding, subsets, steps, seed, training.device
+                network, examples, embedding, unread, subsets, steps, seed, training.device
             )
             if training.halves and place is None and not measurement.has_scale:
                 rival = fit_polynomial(network, inputs, encoded, len(subsets), rng)
                 if rival and not _beats(_scores(network, trained, examples, subsets), rival.scores):
                     network, trained = rival.network, rival.weights
+            if not networks:
+                has_sides = not measurement.has_scale and len(measurement.atoms) == 2
             networks.append(network)
             weights.append(trained)
-            inputs = np.hstack([inputs, signals])
-        return cls(scale, order, networks, weights, losses)
+            parts.append(signals)
+        return cls(scale, order, networks, weights, losses, has_sides)
 
     @property
     def members(self) -> int:
@@ -149,6 +158,7 @@ class TrialDensity:
         return np.vstack([own["embedding"][member, place].T for own in self.weights])
 
     def _inputs(self, xp: Backend, parts: list[Any], column: int, covariates: Any) -> Any:
+        parts = _with_sides(parts, self.networks[column].measurement, self.has_sides)
         if covariates is not None:
             size = self.weights[column]["embedding"].shape[-1]
             parts = [*parts, covariates[..., column * size : (column + 1) * size, :]]
@@ -183,6 +193,17 @@ class TrialDensity:
             x[k] = network.sample(self._member(column, 0), inputs, rng)
             parts.append(network.measurement.signals(NUMPY, x[k][None]))
         return x
+
+
+def _with_sides(parts: list[Any], measurement: Measurement, has_sides: bool) -> list[Any]:
+    """The parameters and the earlier columns, after the former times the sign of any choice."""
+    return [parts[0] * parts[1], *parts] if has_sides and measurement.has_scale else parts
+
+
+def _mirror_breakers(slopes: np.ndarray, size: int) -> np.ndarray:
+    """The inputs that mirrored sides can do without: the sign, and the weaker of each pair."""
+    weaker = abs(slopes[: 2 * size]).reshape(2, size).argmin(0)
+    return np.append(weaker * size + np.arange(size), 2 * size)
 
 
 def _subsets(run: np.ndarray, halves: int, rng: np.random.Generator) -> list[np.ndarray]:

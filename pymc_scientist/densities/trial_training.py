@@ -39,6 +39,7 @@ def train_trials(
     network: TrialNetwork,
     examples: TrialExamples,
     embedding: np.ndarray,
+    unread: np.ndarray,
     subsets: list[np.ndarray],
     steps: int,
     seed: int,
@@ -46,6 +47,7 @@ def train_trials(
 ) -> tuple[dict[str, np.ndarray], list[float]]:
     """Fit a member to each subset of the examples, from a starting embedding (places, e).
 
+    The weights of the ``unread`` inputs start at zero, so grow only where the runs need them.
     Returns the weights, with a leading axis of members, and the first one's training losses.
     """
     with isolated_torch(seed):
@@ -58,7 +60,7 @@ def train_trials(
         values = torch.tensor(table, dtype=torch.float32, device=device)
         place, split = torch.tensor(examples.place, device=device), examples.inputs.shape[1]
         constants = {name: tensor(array) for name, array in network.constants.items()}
-        weights = _initial(network, len(subsets), device)
+        weights = _initial(network, len(subsets), unread, device)
         embedded = tensor(embedding).requires_grad_()
         trained = [*weights.values(), embedded]
         average = [w.detach().clone() for w in trained]
@@ -105,13 +107,14 @@ def _batches(subsets: list[np.ndarray], steps: int, rng: np.random.Generator) ->
     return np.stack([order[: steps * size].reshape(steps, size) for order in orders], axis=1)
 
 
-def _initial(network: TrialNetwork, members: int, device: str) -> Weights:
+def _initial(network: TrialNetwork, members: int, unread: np.ndarray, device: str) -> Weights:
     """Small outputs, so that training starts near the baseline; biases set components apart."""
     gains = {"first": 1.0, "second": 1.0, "head": 0.05, "linear": 0.0}
     weights = {
         name: gains[name] * torch.randn(members, outputs, inputs + 1) / (inputs + 1) ** 0.5
         for name, (outputs, inputs) in network.shapes().items()
     }
+    weights["first"][..., unread] = 0
     weights["linear"][..., -1].normal_(0, 0.2)
     return {name: w.to(device).requires_grad_() for name, w in weights.items()}
 
