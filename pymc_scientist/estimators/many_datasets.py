@@ -15,11 +15,13 @@ from pymc_scientist.samplers.posterior import LogLikelihood, posterior_target, r
 from pymc_scientist.samplers.surrogate import Effort
 
 PARTICLES = 600  # the fewest, in a stage of either sampler
-_STAGES = 8
+_STAGES = 12
+_MOST_POINTS = 10_000  # in a stage
 _KEPT_SHARE = 0.25  # of the effective sample size, at the power that a stage reaches
+_ENOUGH_POWER = 0.7  # a guide may as well be a little wide
 _POWERS = np.geomspace(1, 1e-8, 60)
 _SPARE = 2  # times as many effective points as draws, so that the draws are nearly independent
-_LEAST_EFFICIENCY = 0.03  # below which SMC is quicker
+_LEAST_EFFICIENCY = 0.015  # below which SMC is quicker
 
 
 def adapted_guide(
@@ -28,9 +30,11 @@ def adapted_guide(
     """A mixture that covers the prior times a factor; None if a few stages do not find one.
 
     Each stage weighs points from the last mixture by the highest power of the factor that leaves
-    enough of them, and fits the next mixture to those.
+    enough of them, and fits the next mixture to those. Where the power stalls, a mixture suits
+    the shape poorly, and more points make up for that.
     """
-    count = max(PARTICLES, 100 * problem.layout.size)
+    count = fewest = max(PARTICLES, 100 * problem.layout.size)
+    enough, reached = _KEPT_SHARE * count, 0.0
     target, guide = posterior_target(problem, log_factor), None
     for _ in range(_STAGES):
         points = problem.prior_points(count, rng) if guide is None else guide.sample(count, rng)
@@ -40,13 +44,18 @@ def adapted_guide(
         log_base = 0.0 if guide is None else log_prior - guide.log_density(points)
         for power in _POWERS:
             weights = normalise(log_base + power * logs)
-            if effective_size(weights) >= _KEPT_SHARE * count:
+            if effective_size(weights) >= enough:
                 break
         else:
             return None
-        guide = GaussianMixture.select(points, weights, rng).widened(1.8, share=0.2)
-        if power == 1:
+        if count == fewest:
+            guide = GaussianMixture.select(points, weights, rng)
+        else:  # such a shape needs every component, so fewer are not tried
+            guide = GaussianMixture.fit(points, weights, 8, rng, iterations=10)
+        guide = guide.widened(1.8, share=0.2)
+        if power >= _ENOUGH_POWER:
             return guide
+        count, reached = min(count * (2 if power < 3 * reached else 1), _MOST_POINTS), power
     return None
 
 
@@ -67,7 +76,7 @@ def quick_draws(
             return problem.from_unconstrained(points[systematic_resample(weights, count, rng)])
         if size < _LEAST_EFFICIENCY * len(points):
             break
-        more = int(len(points) * (1.1 * wanted / size - 1)) + 1
+        more = int(len(points) * min(1.1 * wanted / size - 1, 5)) + 1
     particles = max(count, PARTICLES)
     run = run_tempering(
         problem, pooled.log_factor, 1, particles, rng, guide, max_sweeps=effort.sweeps
