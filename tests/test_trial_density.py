@@ -63,6 +63,7 @@ def test_two_sides_are_learned_whether_or_not_they_mirror_each_other(is_mirrored
     # Forced mirroring would miss each mean by theta[1] ** 2 / 2. Most of that loss must be saved.
     forced = np.sum((new_theta[1] ** 2 / 2) ** 2) / (2 * 0.5**2)
     assert np.sum(exact - density.log_prob(NUMPY, new_theta, new_x)) < forced / 4
+    assert density.has_sides == is_mirrored
     if is_mirrored:  # the inputs: both parameters times the sign, both as they are, and the sign
         sizes = np.sqrt(np.mean(density.weights[1]["first"][0] ** 2, axis=0))
         assert sizes[[1, 2, 4]].max() < 0.2 * sizes[0]

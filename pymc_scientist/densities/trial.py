@@ -5,9 +5,7 @@
 The first member learns from all the runs, and is the density. Each other member learns from a
 random half, so that it differs from the first about as much as the first does from the truth.
 A categorical column gets a sparse polynomial instead, unless its network predicts clearly better.
-
-After a choice between two sides, a network also reads each parameter times the choice's sign. Where
-the sides mirror each other, its prior keeps only one of each such pair, and they share their runs.
+After a choice between mirrored sides, a network also reads each parameter times the choice's sign.
 """
 
 from dataclasses import dataclass, replace
@@ -20,10 +18,12 @@ from pymc_scientist.densities.backends import NUMPY, Backend
 from pymc_scientist.densities.column import choose_measurement
 from pymc_scientist.densities.element_network import ElementNetwork, Weights
 from pymc_scientist.densities.measurement import Measurement
+from pymc_scientist.densities.sides import mirror_breakers
 from pymc_scientist.densities.trial_network import TrialNetwork
 from pymc_scientist.densities.trial_polynomial import fit_polynomial
 from pymc_scientist.numerics.ridge import Ridge
 from pymc_scientist.numerics.scaling import Scaler
+from pymc_scientist.numerics.two_samples import beats
 
 if TYPE_CHECKING:  # it imports torch
     from pymc_scientist.densities.trial_training import TrialExamples
@@ -91,7 +91,7 @@ class TrialDensity:
     networks: list[TrialNetwork]
     weights: list[dict[str, np.ndarray]]  # with a leading axis of members
     losses: list[float]  # of the last column
-    has_sides: bool = False  # whether the first column is a choice between two
+    has_sides: bool = False  # whether the first column is a choice between mirrored sides
 
     @classmethod
     def fit(
@@ -115,35 +115,33 @@ class TrialDensity:
         # Choices come before the times that depend on them: the fewer values, the earlier.
         order = np.argsort([min(len(np.unique(c)), 8) for c in x[some].T], kind="stable")
         networks: list[TrialNetwork] = []
-        weights, has_sides = [], False
+        weights, unread = [], np.empty(0, int)
         for values in x.T[order]:
             measurement = _measurement(values, np.vstack(parts).T, some, rng)
-            inputs = np.vstack(_with_sides(parts, measurement, has_sides)).T
+            signals = measurement.signals(NUMPY, values[None])
+            if measurement.has_scale and _is_one_choice(networks):
+                unread = mirror_breakers(*(part.T[some] for part in (*parts, signals[:1])))
+            inputs = np.vstack(_with_sides(parts, measurement, len(unread) > 0)).T
             element = ElementNetwork(measurement, training.width, training.components)
             encoded = measurement.encode(NUMPY, values[None]).T
             own = np.zeros(len(x), int) if place is None else place
-            signals = measurement.signals(NUMPY, values[None])
             embedding = np.zeros((1, 0)) if place is None else _embedding(signals[0], inputs, own)
             features = np.hstack([inputs[some], embedding[own[some]]])
             network = TrialNetwork(element, _baseline(element, features, encoded[some]))
             steps, seed = training.steps_for(len(x)), int(rng.integers(2**63))
             examples = TrialExamples(inputs, own, encoded)
-            unread = np.empty(0, int)
-            if has_sides and measurement.has_scale:
-                unread = _mirror_breakers(network.baseline[0], theta.shape[1])
+            muted = unread if measurement.has_scale else unread[:0]
             trained, losses = train_trials(
-                network, examples, embedding, unread, subsets, steps, seed, training.device
+                network, examples, embedding, muted, subsets, steps, seed, training.device
             )
             if training.halves and place is None and not measurement.has_scale:
                 rival = fit_polynomial(network, inputs, encoded, len(subsets), rng)
-                if rival and not _beats(_scores(network, trained, examples, subsets), rival.scores):
+                if rival and not beats(_scores(network, trained, examples, subsets), rival.scores):
                     network, trained = rival.network, rival.weights
-            if not networks:
-                has_sides = not measurement.has_scale and len(measurement.atoms) == 2
             networks.append(network)
             weights.append(trained)
             parts.append(signals)
-        return cls(scale, order, networks, weights, losses, has_sides)
+        return cls(scale, order, networks, weights, losses, len(unread) > 0)
 
     @property
     def members(self) -> int:
@@ -195,15 +193,14 @@ class TrialDensity:
         return x
 
 
+def _is_one_choice(networks: list[TrialNetwork]) -> bool:
+    """Whether all that is modelled so far is a choice between two."""
+    return [(n.measurement.has_scale, len(n.measurement.atoms)) for n in networks] == [(False, 2)]
+
+
 def _with_sides(parts: list[Any], measurement: Measurement, has_sides: bool) -> list[Any]:
     """The parameters and the earlier columns, after the former times the sign of any choice."""
     return [parts[0] * parts[1], *parts] if has_sides and measurement.has_scale else parts
-
-
-def _mirror_breakers(slopes: np.ndarray, size: int) -> np.ndarray:
-    """The inputs that mirrored sides can do without: the sign, and the weaker of each pair."""
-    weaker = abs(slopes[: 2 * size]).reshape(2, size).argmin(0)
-    return np.append(weaker * size + np.arange(size), 2 * size)
 
 
 def _subsets(run: np.ndarray, halves: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -227,12 +224,6 @@ def _scores(
         np.delete(logs - first, seen).mean() for logs, seen in zip(others, subsets[1:], strict=True)
     ]
     return first + 2 / 3 * np.mean(gaps)
-
-
-def _beats(scores: np.ndarray, others: np.ndarray) -> bool:
-    """Whether scores (n,) are higher by more than two standard errors."""
-    gains = scores - others
-    return not gains.mean() <= 2 * gains.std() / np.sqrt(len(gains))
 
 
 def _measurement(

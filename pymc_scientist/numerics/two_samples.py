@@ -52,3 +52,9 @@ def compare_samples(
     if joint < p_value:
         columns = (int(owner[first[scores.argmax()]]), int(owner[second[scores.argmax()]]))
     return min(1.0, 2 * min(p_value, joint)), columns
+
+
+def beats(scores: np.ndarray, others: np.ndarray) -> bool:
+    """Whether scores (n,) are higher than their pairs, by more than two standard errors."""
+    gains = scores - others
+    return not gains.mean() <= 2 * gains.std() / np.sqrt(len(gains))
