@@ -9,6 +9,7 @@ from pymc_scientist.numerics.ridge import with_products
 _VALUES = 400_000
 _WIDEST_TRIAL = 16
 _MOST_TO_MATCH = 32  # columns, of which each pair may be tested
+_FEWEST_TO_MATCH = 3  # trials
 _ROWS_TO_MATCH = 2000
 _FALSE_ALARMS = 1e-3  # shared among all the comparisons of a test
 
@@ -46,7 +47,9 @@ def trial_order(outputs: np.ndarray, x: np.ndarray) -> np.ndarray | None:
             groups.append([k])
         else:
             group.append(k)
-    if len({len(group) for group in groups}) > 1 or len(groups[0]) < 3:
+        if _FEWEST_TO_MATCH * len(groups) > outputs.shape[1]:
+            return None
+    if len({len(group) for group in groups}) > 1:
         return None
     ranks = [stats.rankdata(outputs[:, group], axis=1) - (len(group) + 1) / 2 for group in groups]
     terms, matched = np.column_stack([np.ones(len(x)), x - x.mean(0)]), []
